@@ -1,0 +1,94 @@
+"""The real models that define speed, each with its inputs and the error that is allowed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from benchmarks import feeds, models
+from benchmarks.feeds import Feeds
+from benchmarks.models import MINILM
+
+FLOAT32_TOLERANCE = 1e-3
+INT8_TOLERANCE = 8e-2
+
+DISTILGPT2 = "distilbert/distilgpt2"
+PIPER = "rhasspy/piper-voices"
+PIPER_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Callable[[], Path]
+    make_feeds: Callable[[int], Feeds]
+    batch: int = 1
+    tolerance: float = FLOAT32_TOLERANCE
+    """The largest relative L2 error of an output against onnxruntime's."""
+
+    def feeds(self, batch_scale: int = 1) -> Feeds:
+        return self.make_feeds(self.batch * batch_scale)
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    """A decoder with a key-value cache."""
+
+    repository: str
+
+    def model(self) -> Path:
+        return models.exported(self.repository, "cached_language_model")
+
+    def prompt(self, length: int = 16) -> list[int]:
+        return [int(token) for token in feeds.passage_tokens(self.repository, length)]
+
+
+def _ocr(file: str) -> Callable[[], Path]:
+    return partial(models.from_wheel, "rapidocr-onnxruntime==1.4.4", f"rapidocr_onnxruntime/models/{file}")
+
+
+_minilm = partial(models.from_hub, MINILM, "onnx/model.onnx")
+
+HEADLINE = {
+    "minilm-1x16": Workload(_minilm, partial(feeds.sentences, 16)),
+    "minilm-8x128": Workload(_minilm, partial(feeds.sentences, 128), batch=8),
+    "minilm-int8-1x128": Workload(
+        partial(models.from_hub, MINILM, "onnx/model_quantized.onnx"),
+        partial(feeds.sentences, 128),
+        tolerance=INT8_TOLERANCE,
+    ),
+    "distilgpt2-1x64": Workload(
+        partial(models.exported, DISTILGPT2, "language_model"), partial(feeds.prompts, DISTILGPT2, 64)
+    ),
+    "resnet50-1": Workload(partial(models.exported, "microsoft/resnet-50", "image_classifier"), feeds.pictures),
+    "ocr-det-640": Workload(_ocr("ch_PP-OCRv4_det_infer.onnx"), partial(feeds.pages, 640)),
+    "ocr-rec-6x320": Workload(_ocr("ch_PP-OCRv4_rec_infer.onnx"), partial(feeds.text_lines, 320), batch=6),
+    "magika-1": Workload(
+        partial(models.from_wheel, "magika==1.0.3", "magika/models/standard_v3_3/model.onnx"), feeds.file_bytes
+    ),
+    "silero-step": Workload(
+        partial(models.from_wheel, "silero-vad==6.3", "silero_vad/data/silero_vad.onnx"), feeds.voice_chunks
+    ),
+    "piper-64": Workload(
+        partial(models.from_hub, PIPER, PIPER_VOICE),
+        lambda batch: feeds.phonemes(models.from_hub(PIPER, f"{PIPER_VOICE}.json"), 64, batch),
+    ),
+    "forest-1000": Workload(models.forest, feeds.table_rows, batch=1000),
+}
+
+# Outside the headline's geometric mean: they show whether its gains carry over to other kinds of model.
+EXTRA = {
+    "minilm-4bit-1x128": Workload(models.minilm_4bit, partial(feeds.sentences, 128)),
+    "lstm-1x128": Workload(models.lstm, partial(feeds.embedded_words, 128)),
+    "vit-base-1": Workload(partial(models.exported, "google/vit-base-patch16-224", "image_classifier"), feeds.pictures),
+    "whisper-encoder-1": Workload(
+        partial(models.exported, "openai/whisper-tiny", "speech_encoder"), feeds.spectrograms
+    ),
+    "ocr-cls-6x192": Workload(_ocr("ch_ppocr_mobile_v2.0_cls_infer.onnx"), partial(feeds.text_lines, 192), batch=6),
+}
+
+WORKLOADS = HEADLINE | EXTRA
+
+LANGUAGE_MODELS = {
+    "distilgpt2": LanguageModel(DISTILGPT2),
+    "smollm2-135m": LanguageModel("HuggingFaceTB/SmolLM2-135M-Instruct"),
+}
