@@ -1,0 +1,46 @@
+"""How many threads this process can keep busy."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def default_thread_count() -> int:
+    """The processors that this process may run on, or its container's CPU quota if that is less.
+
+    A fractional quota is rounded down, to at least 1: a thread that gets throttled holds up all the others.
+    """
+    processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [_quota(group) for group in _control_groups()]
+    return max(1, int(min([processors, *quotas])))
+
+
+def _control_groups() -> Iterator[Path]:
+    """This process's groups and their ancestors. In a container, often only the root is mounted."""
+    try:
+        memberships = os.fsdecode(_MEMBERSHIP.read_bytes()).splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        controllers, _, name = membership.partition(":")[2].partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        mount = _CGROUPS / "cpu" if controllers else _CGROUPS
+        group = PurePosixPath(name.lstrip("/"))
+        for level in (group, *group.parents):
+            yield mount / level
+
+
+def _quota(group: Path) -> float:
+    """The processors' worth of time that a group may use. No limit is spelled "max" in version 2 and -1 in 1."""
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = (int(word) for name in names for word in (group / name).read_text().split())
+            if quota > 0 and period > 0:
+                return quota / period
+    return math.inf
