@@ -18,7 +18,7 @@ CACHE_LINE = 64
 
 
 class Builder(ControlFlow):
-    """Emits `int64 kernel(const int64 *args, const int64 *bases, int64 task, void *local)`, which returns 0 or a status.
+    """Emits `int64 kernel(const int64 *args, const int64 *bases, int64 task, void *local)`, returning 0 or a status.
 
     `size` and `pointer` read `args` in the order in which they are called. What they give is valid in the whole kernel.
     """

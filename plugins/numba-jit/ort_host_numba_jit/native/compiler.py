@@ -38,8 +38,7 @@ _library_numbers = count()
 
 # A fork waits for the compiler, because a child could not finish what another thread began inside LLVM.
 _lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def load(kernel: Kernel, target: Target) -> int:
