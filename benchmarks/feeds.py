@@ -67,6 +67,12 @@ def text_lines(width: int, batch: int) -> Feeds:
     return {"x": _planes([_printed(line, width, 48, font_size=30, margin=5) for line in lines])}
 
 
+def reversible_lines(batch: int) -> Feeds:
+    """Letters that read the same upside down. On other text an angle classifier is so sure that errors vanish."""
+    lines = np.random.default_rng(0).choice(list("HINOSXZ"), (batch, 9))
+    return {"x": _planes([_printed("".join(line), 192, 48, font_size=30, margin=5) for line in lines])}
+
+
 def file_bytes(batch: int) -> Feeds:
     content = np.frombuffer(textwrap.fill(PASSAGE, 80).encode(), np.uint8)
     return {"bytes": np.resize(content, (batch, 2048)).astype(np.int32)}

@@ -83,7 +83,7 @@ EXTRA = {
     "whisper-encoder-1": Workload(
         partial(models.exported, "openai/whisper-tiny", "speech_encoder"), feeds.spectrograms
     ),
-    "ocr-cls-6x192": Workload(_ocr("ch_ppocr_mobile_v2.0_cls_infer.onnx"), partial(feeds.text_lines, 192), batch=6),
+    "ocr-cls-6x192": Workload(_ocr("ch_ppocr_mobile_v2.0_cls_infer.onnx"), feeds.reversible_lines, batch=6),
 }
 
 WORKLOADS = HEADLINE | EXTRA

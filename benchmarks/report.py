@@ -1,0 +1,85 @@
+"""What a measure is given and what it hands back, and how that is printed."""
+
+import os
+import platform
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from benchmarks.engines import PEER, is_ours
+from benchmarks.process import CannotLoad, EngineFailure
+
+PACKAGES = ("ort-host", "onnxruntime", "openvino", "numpy", "numba")
+
+
+@dataclass(frozen=True)
+class Settings:
+    names: Sequence[str] = ()
+    """The workloads to measure. Empty leaves the choice to the measure."""
+    rivals: Sequence[str] = ("ort-host",)
+    """The engines to compare with the peer."""
+    threads: int = 2
+    rounds: int = 7
+    batch_scale: int = 1
+
+    @property
+    def engines(self) -> list[str]:
+        return [PEER, *self.rivals]
+
+
+@dataclass
+class Report:
+    title: str
+    header: list[str]
+    rows: list[list[str]] = field(default_factory=list)
+    records: list[dict[str, Any]] = field(default_factory=list)
+    """The table's figures, unrounded."""
+    notes: list[str] = field(default_factory=list)
+    failed: bool = False
+    """Whether ort-host disagreed with the peer or broke down. Another runtime's faults are only noted."""
+
+    def check_agreement(self, workload: str, engine: str, error: float, tolerance: float) -> bool:
+        agrees = error <= tolerance
+        if not agrees:
+            self.notes.append(f"{engine} disagrees with {PEER} on {workload}: error {error:.1e}, bound {tolerance:g}")
+            self.failed |= is_ours(engine)
+        return agrees
+
+    def note_failure(self, workload: str, engine: str, failure: EngineFailure) -> None:
+        refused = isinstance(failure, CannotLoad)
+        reason = textwrap.shorten(str(failure), 300, placeholder=" ...")
+        self.notes.append(f"{engine} cannot {'load' if refused else 'run'} {workload}: {reason}")
+        self.failed |= is_ours(engine) and not refused
+
+    def markdown(self) -> str:
+        widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
+        rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+        lines = [f"## {self.title}", "", *(_table_line(row, widths) for row in (self.header, rule, *self.rows))]
+        if self.notes:
+            lines += ["", *(f"- {note}" for note in self.notes)]
+        return "\n".join(lines)
+
+
+def describe_machine(settings: Settings) -> str:
+    installed = {package.name: package.version for package in metadata.distributions()}
+    versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
+    return (
+        f"{_processor()}, {os.cpu_count()} logical cores, {platform.system()}. "
+        f"Threads: {settings.threads}. Rounds: {settings.rounds}.\n"
+        f"Python {platform.python_version()}, {versions}."
+    )
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return found[1] if found else platform.processor() or platform.machine()
+
+
+def _table_line(row: Sequence[str], widths: Sequence[int]) -> str:
+    cells = [row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]
+    return f"| {' | '.join(cells)} |"

@@ -1,0 +1,19 @@
+"""What engines race at. Every engine's process imports this module, so it stays light."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from benchmarks.engines import Session
+
+
+def infer(session: Session, feeds: Mapping[str, Any]) -> Sequence[Any]:
+    return session.run(None, feeds)
+
+
+def continue_text(session: Session, prompt: Sequence[int], count: int) -> Sequence[Any]:
+    from examples.generate_text import generate
+
+    return [np.array(list(itertools.islice(generate(session, prompt), count)))]

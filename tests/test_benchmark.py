@@ -1,0 +1,184 @@
+import itertools
+import json
+import math
+import os
+from collections import Counter
+from functools import partial
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+from click.testing import CliRunner
+
+from benchmarks import chart, feeds, models, partitioning, speed
+from benchmarks.agreement import relative_error
+from benchmarks.cli import main
+from benchmarks.engines import ENGINES, PEER
+from benchmarks.process import CannotLoad
+from benchmarks.race import Entrant, median_ratio
+from benchmarks.report import Settings
+from benchmarks.workloads import WORKLOADS, Workload
+from examples.generate_text import generate
+
+
+class FaultySession:
+    """Squares its input as the model does, until `fault` strikes after `good_runs` runs."""
+
+    def __init__(self, fault, good_runs, model, threads):
+        if fault == "refuses":
+            raise ValueError("no such operator")
+        self.fault, self.good_runs = fault, good_runs
+
+    def run(self, output_names, inputs):
+        self.good_runs -= 1
+        if self.good_runs >= 0:
+            return [inputs["X"] ** 2]
+        if self.fault == "dies":
+            os._exit(1)
+        return [inputs["X"] ** 2 * 1.01]
+
+
+@pytest.fixture
+def square(tmp_path, monkeypatch):
+    text = '<ir_version: 10, opset_import: ["": 18]> square (float[n, 30] X) => (float[n, 30] Y) { Y = Mul(X, X) }'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "square.onnx")
+    monkeypatch.setitem(WORKLOADS, "square", Workload(lambda: tmp_path / "square.onnx", feeds.table_rows))
+
+
+def entrants(seconds, **outcome):
+    return {PEER: Entrant([1.0]), "ort-host": Entrant([seconds], **outcome)}
+
+
+def test_a_ratio_compares_times_from_the_same_round():
+    assert median_ratio([2, 30, 40], [1, 60, 10]) == 2
+
+
+def test_the_error_is_that_of_the_worst_output():
+    expected = [np.array([3.0, 4.0]), np.full(100, 1e6)]
+    assert relative_error([np.array([3.0, 4.5]), expected[1]], expected) == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [
+        ([np.ones((1, 2))], [np.ones(2)]),
+        ([np.ones(2, np.float32)], [np.ones(2)]),
+        ([np.ones(2), np.array([1, np.nan])], [np.ones(2), np.ones(2)]),
+        ([np.ones(2)], [np.ones(2), np.ones(2)]),
+        ([np.ones(2)], [np.zeros(2)]),
+    ],
+    ids=["shape", "type", "nan", "count", "zero"],
+)
+def test_outputs_that_cannot_be_compared_never_agree(actual, expected):
+    assert relative_error(actual, expected) == math.inf
+
+
+def test_the_summary_covers_the_headline_workloads_alone():
+    results = {"minilm-1x16": entrants(0.125), "resnet50-1": entrants(2.0), "lstm-1x128": entrants(100.0)}
+    *_, mean, worst = speed.summarize(results, Settings()).rows
+    assert (mean[0], mean[3], worst[3]) == ("Geometric mean of 2", "2.00", "0.50")
+
+
+def test_the_summary_says_when_it_leaves_out_wrong_or_missing_results():
+    results = {
+        "minilm-1x16": entrants(0.5),
+        "resnet50-1": entrants(0.001, error=0.5),
+        "magika-1": entrants(0.001, failure=CannotLoad("no")),
+    }
+    assert speed.summarize(results, Settings()).rows[-2][3] == "2.00 (of 1)"
+
+
+def test_another_runtimes_wrong_answer_is_noted_without_failing_the_run():
+    results = {"minilm-1x16": {PEER: Entrant([1.0]), "openvino": Entrant([1.0], error=0.5)}}
+    report = speed.summarize(results, Settings(rivals=["openvino"]))
+    assert "openvino disagrees" in report.markdown()
+    assert not report.failed
+
+
+def test_bars_are_as_long_as_the_speeds_and_a_wrong_answer_gets_none():
+    results = {"minilm-1x16": entrants(0.25), "resnet50-1": entrants(1.0), "magika-1": entrants(0.1, error=1.0)}
+    svg = ElementTree.fromstring(chart.draw(speed.summarize(results, Settings()), ["ort-host"]))
+    _legend, fast, even = (float(bar.get("width")) for bar in svg.findall("{*}rect"))
+    assert fast == pytest.approx(4 * even)
+
+
+@pytest.mark.parametrize(
+    ("fault", "good_runs", "status", "message"),
+    [
+        ("miscalculates", 0, 1, "ort-host disagrees with onnxruntime on square: error 1.0e-02"),
+        ("miscalculates", 1, 1, "ort-host disagrees with onnxruntime on square"),
+        ("dies", 1, 1, "ort-host cannot run square"),
+        ("refuses", 0, 0, "ort-host cannot load square: ValueError: no such operator"),
+    ],
+)
+def test_a_faulty_engine_is_reported(square, monkeypatch, fault, good_runs, status, message):
+    monkeypatch.setitem(ENGINES, "ort-host", partial(FaultySession, fault, good_runs))
+    result = CliRunner().invoke(main, ["square", "--rounds", "1"])
+    assert message in result.stdout
+    assert result.exit_code == status
+
+
+def test_a_real_race_records_every_round_and_launch(square, tmp_path):
+    options = ["--engines", "ort-host-cpu", "--measure", "speed,startup", "--rounds", "1"]
+    result = CliRunner().invoke(main, ["square", *options, "--json", str(tmp_path / "figures.json")])
+    assert result.exit_code == 0, result.output
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    (record,) = figures["speed"]["records"]
+    assert record["agrees"]
+    assert record["speed"] == record["peer_seconds"][0] / record["seconds"][0]
+    assert [launch["cache"] for launch in figures["startup"]["records"]] == ["-", "empty", "filled"]
+
+
+@pytest.mark.parametrize("arguments", [["minilm"], ["--engines", "minilm"], ["--measure", "minilm"]])
+def test_an_unknown_name_is_refused_with_the_choices(arguments):
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == 2
+    assert "'minilm' here. The choices are" in result.stderr
+
+
+def test_a_model_is_built_once_and_a_failed_build_leaves_none(tmp_path, monkeypatch):
+    def interrupted(target):
+        target.write_text("half")
+        raise OSError("disk full")
+
+    monkeypatch.setenv("ORT_HOST_MODELS_DIR", str(tmp_path))
+    with pytest.raises(OSError, match="disk full"):
+        models.cached("model", interrupted)
+    assert models.cached("model", lambda target: target.write_text("whole")).read_text() == "whole"
+    assert models.cached("model", interrupted).read_text() == "whole"
+
+
+def test_batched_sentences_are_padded_repeatable_and_scalable():
+    workload = WORKLOADS["minilm-8x128"]
+    assert workload.feeds()["attention_mask"].min() == 0
+    np.testing.assert_equal(workload.feeds(), workload.feeds())
+    assert workload.feeds(batch_scale=10)["input_ids"].shape == (80, 128)
+
+
+def test_the_deep_graph_is_valid_and_as_large_as_asked():
+    model = partitioning.deep_graph(200)
+    onnx.checker.check_model(model, full_check=True)
+    counts = Counter(node.op_type for node in model.graph.node)
+    assert (counts.total(), counts["Det"]) == (200, 2)
+
+
+class SummingDecoder:
+    """Predicts the sum of all tokens so far, which it can only know from its cache."""
+
+    def get_inputs(self):
+        names = ["input_ids", "position_ids", "past_key_values.0.key"]
+        return [SimpleNamespace(name=name, shape=["batch", 1, "past", 1]) for name in names]
+
+    def run(self, output_names, inputs):
+        assert output_names == ["logits", "present.0.key"]
+        past = inputs["past_key_values.0.key"]
+        assert inputs["position_ids"][0, 0] == past.shape[2]
+        present = np.concatenate([past, inputs["input_ids"].reshape(1, 1, -1, 1)], axis=2)
+        return [np.eye(100)[None, [0, int(present.sum())]], present]
+
+
+def test_generation_feeds_each_token_once_and_carries_the_cache():
+    assert list(itertools.islice(generate(SummingDecoder(), [1, 2]), 4)) == [3, 6, 12, 24]
