@@ -3,6 +3,8 @@
 import hashlib
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -64,13 +66,13 @@ def _load_uncached(kernel: Kernel, target: Target, key: str) -> int:
 
 def object_code(kernel: Kernel, target: Target) -> bytes:
     """Compile a kernel for any target, without the cache."""
-    with _lock, llvm.create_context() as context, _optimized(kernel, target, context) as module:
+    with _optimized_module(kernel, target) as module:
         return bytes(_machine(target).emit_object(module))
 
 
 def assembly(kernel: Kernel, target: Target) -> str:
     """The instructions that a kernel compiles to, for reading."""
-    with _lock, llvm.create_context() as context, _optimized(kernel, target, context) as module:
+    with _optimized_module(kernel, target) as module:
         return str(_machine(target).emit_assembly(module))
 
 
@@ -83,13 +85,19 @@ def link(code: bytes, symbol: str = SYMBOL) -> int:
         return int(linked[symbol])
 
 
-def _optimized(kernel: Kernel, target: Target, context: Any) -> Any:
+@contextmanager
+def _optimized_module(kernel: Kernel, target: Target) -> Iterator[Any]:
+    """A module in a context of its own, so that LLVM keeps nothing of it afterwards."""
     k = Builder(target)
     kernel.emit(k)
-    machine = _machine(target)
-    module = llvm.parse_assembly(k.function.module(), context)
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(k.function.module(), context) as module:
+        module.verify()
+        _optimize(module, _machine(target))
+        yield module
+
+
+def _optimize(module: Any, machine: Any) -> None:
     module.data_layout = str(machine.target_data)
-    module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     with llvm.create_pass_builder(machine, options) as builder, llvm.create_new_module_pass_manager() as passes:
         # Kernels come vectorized and unrolled, and the code generator hoists what is invariant in a loop.
@@ -97,7 +105,6 @@ def _optimized(kernel: Kernel, target: Target, context: Any) -> Any:
         passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()
         passes.run(module, builder)
-    return module
 
 
 @cache
@@ -112,4 +119,4 @@ def _machine(target: Target) -> Any:
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    return llvm.create_lljit_compiler(use_jit_link=True)

@@ -143,7 +143,8 @@ class Value:
         return self.derive(f"fneg {self}") if self.dtype.kind == "f" else 0 - self
 
     def __invert__(self) -> Value:
-        return self ^ ~self.dtype.type(0)
+        ones: Number = ~self.dtype.type(0)
+        return self ^ ones
 
     def __abs__(self) -> Value:
         if self.dtype.kind == "f":

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+
+from ort_host.sdk import _threads, default_thread_count
+
+VERSION_1 = "4:memory:/other\n3:cpu,cpuacct:/pod\n0::/"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        (None, {}, 16),
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/", {"cpu.max": "400000 100000"}, 4),
+        ("0::/", {"cpu.max": "250000 100000"}, 2),
+        ("0::/", {"cpu.max": "10000 100000"}, 1),
+        ("0::/", {"cpu.max": "6400000 100000"}, 16),
+        ("0::/pod/job", {"pod/cpu.max": "300000 100000", "pod/job/cpu.max": "800000 100000"}, 3),
+        ("0::/not/mounted", {"cpu.max": "200000 100000"}, 2),
+        (VERSION_1, {"cpu/pod/cpu.cfs_quota_us": "300000", "cpu/pod/cpu.cfs_period_us": "50000"}, 6),
+        (VERSION_1, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+        (VERSION_1, {"cpu/other/cpu.cfs_quota_us": "100000", "cpu/other/cpu.cfs_period_us": "100000"}, 16),
+        ("0::/", {"cpu.max": ""}, 16),
+        ("nonsense", {"cpu.max": "100000 0"}, 16),
+    ],
+)
+def test_the_count_is_the_affinity_or_the_tightest_quota(tmp_path, monkeypatch, membership, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(16)), raising=False)
+    monkeypatch.setattr(_threads, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(_threads, "_CGROUPS", tmp_path)
+    if membership is not None:
+        files = {**files, "membership": membership}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert default_thread_count() == expected
+
+
+def test_this_machine_has_between_one_thread_and_all_its_processors():
+    assert 1 <= default_thread_count() <= os.cpu_count()
