@@ -12,6 +12,7 @@ from benchmarks.workloads import HEADLINE
 
 WIDTH, LEFT, RIGHT, TOP, BOTTOM = 760, 150, 60, 74, 30
 BAR, GAP = 14, 12
+MEAN = "Geometric mean"
 INK = "#747d88"
 COLOURS = {"ort-host": "#2f81f7", "ort-host-cpu": "#2da44e", "openvino": "#d4881c"}
 
@@ -48,7 +49,7 @@ def _speeds(report: Report, engines: Sequence[str]) -> Speeds:
     if len(speeds) > 1:
         complete = [engine for engine in engines if all(engine in group for group in speeds.values())]
         means = {engine: statistics.geometric_mean(headline_speeds(report, engine)) for engine in complete}
-        speeds["Geometric mean"] = means
+        speeds[MEAN] = means
     return speeds | found
 
 
@@ -70,7 +71,8 @@ def _grid(fastest: float, scale: float, floor: int) -> Iterator[str]:
 
 
 def _bars(name: str, group: Mapping[str, float], engines: Sequence[str], top: int, scale: float) -> Iterator[str]:
-    yield _text(LEFT - 10, top + BAR * len(engines) / 2, name, 'text-anchor="end"')
+    weight = "bold" if name == MEAN else "normal"
+    yield _text(LEFT - 10, top + BAR * len(engines) / 2, name, f'text-anchor="end" font-weight="{weight}"')
     for index, engine in enumerate(engines):
         y, colour = top + index * BAR, f'fill="{COLOURS[engine]}"'
         if engine in group:
