@@ -1,6 +1,7 @@
 """Loops and branches, as `with` blocks.
 
 A value made inside a block cannot be used after it. Carry it out in a variable.
+Invariant sums, products and broadcasts are hoisted out of loops. Divisions and loads stay where they are written.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,6 +1,6 @@
 """Transcendental functions of float32 values with any number of lanes.
 
-Each passes NaN on and has the right limits at the infinities. The coefficients are minimax fits, lowest power first.
+Each treats NaN and the infinities as its formula does. The coefficients are minimax fits, lowest power first.
 """
 
 import math
@@ -17,11 +17,12 @@ _TWICE_EXP2 = (2, 1.38629396, 0.480444842, 0.111014675, 0.0193430249, 0.00265294
 # (log(1 + f) - f) / f² for 1 + f between √½ and √2, and between 1 and 2
 _LOG = (-0.499999916, 0.333339502, -0.250017552, 0.199620723, -0.165705092, 0.149179722, -0.143075128, 0.0873483591)
 _LOG1P = (-0.49999648, 0.333213226, -0.24857164, 0.19153656, -0.13753805, 0.079204572, -0.030065817, 0.0053648311)
-# log2 of the normal distribution's tail beyond x >= 0. It keeps falling past the range where the tail matters.
+# log2 of the normal distribution's tail beyond x >= 0. Past where the tail matters, it falls to -126 at the end.
 _LOG2_TAIL = (
     *(-1, -1.15110604, -0.459198282, -0.0525336132, 0.00712686518),
     *(-0.000191703559, -0.000161293832, 3.37378161e-05, -2.33494903e-06),
 )
+_TAIL_END = 10.1682
 # The rest are in powers of x²: erf(x) / x for |x| <= 0.75, tanh(x) / x as a ratio, and sin(x) / x for |x| <= π / 2.
 _ERF = (1.12837909, -0.376119296, 0.112737349, -0.0263602328, 0.004158812)
 _TANH_ABOVE = (1, 0.133775009, 0.00349129183, 2.05341182e-05, 1.32429008e-08)
@@ -109,6 +110,12 @@ def _polynomial(k: Builder, x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
+def _shallow_polynomial(k: Builder, x: Value, coefficients: Sequence[float]) -> Value:
+    """Even and odd powers side by side: one more instruction, but half the wait for earlier results."""
+    square = x * x
+    return k.fma(_polynomial(k, square, coefficients[1::2]), x, _polynomial(k, square, coefficients[::2]))
+
+
 def _half_power(rounded: Value) -> Value:
     return (rounded.bitcast(np.int32) << _MANTISSA_BITS).bitcast(np.float32)
 
@@ -120,9 +127,9 @@ def _log1p(k: Builder, x: Value, coefficients: Sequence[float]) -> Value:
 
 def _normal_tail(k: Builder, x: Value) -> Value:
     """The probability that a standard normal variable exceeds x >= 0."""
-    power = k.maximum(_polynomial(k, x, _LOG2_TAIL), -126)
+    power = _shallow_polynomial(k, k.minimum(x, _TAIL_END), _LOG2_TAIL)
     rounded = power + _ROUNDER
-    return _polynomial(k, power - (rounded - _ROUNDER), _TWICE_EXP2) * _half_power(rounded)
+    return _shallow_polynomial(k, power - (rounded - _ROUNDER), _TWICE_EXP2) * _half_power(rounded)
 
 
 def _wave(k: Builder, x: Value, name: str, phase: float) -> Value:
