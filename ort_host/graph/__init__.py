@@ -1,0 +1,1 @@
+"""Models in memory: loading, types, operator geometry and rewrites."""

@@ -1,0 +1,51 @@
+"""Numbers, strings and lists of them, between `AttributeProto` and Python."""
+
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto
+
+from ort_host.errors import InvalidGraph
+
+
+def decode_plain(proto: AttributeProto) -> Any:
+    """An attribute that holds no tensor, graph or type. Lists become tuples."""
+    match proto.type:
+        case AttributeProto.INT:
+            return proto.i
+        case AttributeProto.FLOAT:
+            return proto.f
+        case AttributeProto.STRING:
+            return _text(proto.s)
+        case AttributeProto.INTS:
+            return tuple(proto.ints)
+        case AttributeProto.FLOATS:
+            return tuple(proto.floats)
+        case AttributeProto.STRINGS:
+            return tuple(map(_text, proto.strings))
+    raise InvalidGraph(f"attribute '{proto.name}' has a missing or unsupported type ({proto.type})")
+
+
+def encode_plain(name: str, value: Any, declared: int | None) -> AttributeProto:
+    """The reverse of `decode_plain`. An empty list takes the `declared` attribute type."""
+    if isinstance(value, str):
+        return AttributeProto(name=name, type=AttributeProto.STRING, s=_bytes(value))
+    if isinstance(value, float | np.floating):
+        return AttributeProto(name=name, type=AttributeProto.FLOAT, f=float(value))
+    if not isinstance(value, tuple | list):
+        return AttributeProto(name=name, type=AttributeProto.INT, i=int(value))
+    if not value:
+        return AttributeProto(name=name, type=AttributeProto.AttributeType.Name(declared or AttributeProto.INTS))
+    if isinstance(value[0], str):
+        return AttributeProto(name=name, type=AttributeProto.STRINGS, strings=map(_bytes, value))
+    if isinstance(value[0], float | np.floating):
+        return AttributeProto(name=name, type=AttributeProto.FLOATS, floats=value)
+    return AttributeProto(name=name, type=AttributeProto.INTS, ints=value)
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8", "surrogateescape")
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")

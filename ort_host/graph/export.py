@@ -1,0 +1,78 @@
+"""From the graph in memory back to ONNX's protobuf messages."""
+
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+
+from ort_host.graph.attributes import encode_plain
+from ort_host.graph.ir import Graph, Node
+from ort_host.graph.schemas import StandardSchema
+from ort_host.graph.types import UNKNOWN, ValueType, type_to_proto
+
+_FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
+
+
+def to_model(graph: Graph) -> ModelProto:
+    """A model that computes `graph`. What it reads from enclosing graphs becomes further inputs."""
+    used = {node.domain: node.opset for part in graph.walk() for node in part.nodes}
+    opsets = {domain: graph.model.opsets.get(domain, opset) for domain, opset in {"": 1, **used}.items()}
+    model = ModelProto(
+        ir_version=max(graph.model.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS),
+        opset_import=[helper.make_opsetid(domain, opset) for domain, opset in opsets.items()],
+        producer_name="ort-host",
+        graph=_graph_to_proto(graph),
+    )
+    for name in graph.outer_names():
+        if name in graph.constants:
+            model.graph.initializer.append(numpy_helper.from_array(graph.constants[name], name))
+        else:
+            model.graph.input.append(_value_info(graph, name))
+    return model
+
+
+def node_to_proto(node: Node) -> NodeProto:
+    proto = NodeProto(op_type=node.op_type, domain=node.domain, name=node.name, input=node.inputs, output=node.outputs)
+    defaults = node.schema.defaults if node.schema else {}
+    for name, value in node.attributes.items():
+        if name not in defaults or value is not defaults[name]:
+            proto.attribute.append(attribute_to_proto(node, name))
+    return proto
+
+
+def attribute_to_proto(node: Node, name: str) -> AttributeProto:
+    value: Any = node.attributes[name]
+    if isinstance(value, np.ndarray):
+        return helper.make_attribute(name, numpy_helper.from_array(value))
+    if isinstance(value, Graph):
+        return helper.make_attribute(name, _body_to_proto(value))
+    if isinstance(value, ValueType):
+        return helper.make_attribute(name, type_to_proto(value))
+    declared = None
+    if value == () and isinstance(node.schema, StandardSchema) and name in node.schema.definition.attributes:
+        declared = int(node.schema.definition.attributes[name].type)
+    return encode_plain(name, value, declared)
+
+
+def _body_to_proto(body: Graph) -> GraphProto:
+    """ONNX wants a body to compute each of its outputs, so an outer value leaves it through Identity."""
+    proto = _graph_to_proto(body)
+    outer = set(body.outer_names())
+    for output in proto.output:
+        if output.name in outer:
+            source, output.name = output.name, body.new_name(output.name)
+            proto.node.append(helper.make_node("Identity", [source], [output.name]))
+    return proto
+
+
+def _graph_to_proto(graph: Graph) -> GraphProto:
+    return GraphProto(
+        name=graph.name or "graph",
+        node=[node_to_proto(node) for node in graph.nodes],
+        input=[_value_info(graph, name) for name in graph.inputs],
+        output=[_value_info(graph, name) for name in graph.outputs],
+    )
+
+
+def _value_info(graph: Graph, name: str) -> ValueInfoProto:
+    return ValueInfoProto(name=name, type=type_to_proto(graph.model.types.get(name, UNKNOWN)))
