@@ -1,0 +1,101 @@
+"""Everything that a provider or a tool plugin needs, and the only module that one imports."""
+
+from ort_host.errors import Fail, InvalidArgument
+from ort_host.graph.geometry import (
+    Window,
+    normalize_axes,
+    normalize_axis,
+    reshaped,
+    slice_span,
+    split_sizes,
+    transposed_windows,
+    windows,
+)
+from ort_host.graph.ir import Graph, Node
+from ort_host.graph.schemas import OperatorSchema
+from ort_host.graph.types import Array, DType, ValueType, numpy_dtype
+from ort_host.graph.viewer import GraphViewer
+from ort_host.sdk._arena import Arena
+from ort_host.sdk._cache import DiskCache, cache_directory
+from ort_host.sdk._capability import (
+    ComputeCapability,
+    FusedNodeAndGraph,
+    MetaDef,
+    NodeComputeInfo,
+    kernel_capabilities,
+    make_compute_capability,
+)
+from ort_host.sdk._context import Run, SessionContext, current_run
+from ort_host.sdk._hookspecs import hookimpl
+from ort_host.sdk._kernel_info import OpKernelInfo
+from ort_host.sdk._kernels import Compute, KernelDef, KernelRegistry
+from ort_host.sdk._memory import (
+    CPU,
+    Allocator,
+    AllocatorStats,
+    AllocatorType,
+    CpuAllocator,
+    Device,
+    DeviceTensor,
+    MemoryInfo,
+    MemType,
+    Tensor,
+)
+from ort_host.sdk._partitions import create_supported_partitions
+from ort_host.sdk._provider import API_VERSION, CPU_PROVIDER, ExecutionProvider
+from ort_host.sdk._threads import default_thread_count
+from ort_host.sdk._transfers import DataTransferManager
+
+__all__ = [
+    "API_VERSION",
+    "CPU",
+    "CPU_PROVIDER",
+    "Allocator",
+    "AllocatorStats",
+    "AllocatorType",
+    "Arena",
+    "Array",
+    "Compute",
+    "ComputeCapability",
+    "CpuAllocator",
+    "DType",
+    "DataTransferManager",
+    "Device",
+    "DeviceTensor",
+    "DiskCache",
+    "ExecutionProvider",
+    "Fail",
+    "FusedNodeAndGraph",
+    "Graph",
+    "GraphViewer",
+    "InvalidArgument",
+    "KernelDef",
+    "KernelRegistry",
+    "MemType",
+    "MemoryInfo",
+    "MetaDef",
+    "Node",
+    "NodeComputeInfo",
+    "OpKernelInfo",
+    "OperatorSchema",
+    "Run",
+    "SessionContext",
+    "Tensor",
+    "ValueType",
+    "Window",
+    "cache_directory",
+    "create_supported_partitions",
+    "current_run",
+    "default_thread_count",
+    "hookimpl",
+    "kernel_capabilities",
+    "make_compute_capability",
+    "normalize_axes",
+    "normalize_axis",
+    "numpy_dtype",
+    "reshaped",
+    "slice_span",
+    "split_sizes",
+    "transposed_windows",
+    "windows",
+]

@@ -1,0 +1,68 @@
+"""Claims on nodes, and what compiling a claim takes and gives."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ort_host.graph.ir import Node
+from ort_host.graph.viewer import GraphViewer
+from ort_host.sdk._kernels import KernelRegistry, describe_signature, find_kernels
+from ort_host.sdk._provider import ExecutionProvider
+
+
+@dataclass(frozen=True)
+class MetaDef:
+    """Names the node that stands in for a compiled claim. The host makes up a name that is left empty."""
+
+    name: str = ""
+    domain: str = "ort_host"
+
+
+@dataclass(frozen=True)
+class ComputeCapability:
+    """A claim. With a `metadef` its nodes are fused and compiled; without, its one node runs a registry kernel."""
+
+    nodes: Sequence[Node]
+    metadef: MetaDef | None = None
+
+
+@dataclass(frozen=True)
+class FusedNodeAndGraph:
+    """A claim to compile. `graph` holds its nodes and its constants, and has the inputs and outputs of `fused_node`."""
+
+    fused_node: Node
+    graph: GraphViewer
+
+
+@dataclass(frozen=True)
+class NodeComputeInfo:
+    """How to run a fused node.
+
+    `compute` takes the inputs by position and returns a tuple or list of the outputs. It may be called from several
+    threads at once. With `create_state`, which is called once for the session, it takes the state first.
+    `release_state` gets that state when the session is closed or dropped.
+    """
+
+    compute: Callable[..., Sequence[Any]]
+    create_state: Callable[[], Any] | None = None
+    release_state: Callable[[Any], None] | None = None
+
+
+def make_compute_capability(nodes: Iterable[Node], name: str = "") -> ComputeCapability:
+    """A claim to compile exactly these nodes as one."""
+    return ComputeCapability(tuple(nodes), MetaDef(name))
+
+
+def kernel_capabilities(
+    provider: ExecutionProvider, graph: GraphViewer, kernel_registries: Sequence[KernelRegistry]
+) -> list[ComputeCapability]:
+    """One claim for each unassigned node that the provider has a kernel for. It declines the others."""
+    claims = []
+    for node in graph.nodes:
+        if graph.assigned_provider(node):
+            continue
+        if find_kernels(kernel_registries, provider.type, node, graph):
+            claims.append(ComputeCapability((node,)))
+        else:
+            graph.decline(node, f"no kernel for {describe_signature(node, graph)}")
+    return claims

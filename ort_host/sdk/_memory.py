@@ -1,0 +1,162 @@
+"""Devices, their allocators, and the tensors that live on them."""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from ort_host.graph.types import Array, DType
+
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Device:
+    """A memory space. Providers on one device exchange values without copying."""
+
+    type: str
+    id: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.type}:{self.id}"
+
+
+CPU = Device("cpu")
+
+
+class MemType(IntEnum):
+    """`DEFAULT` is a device's own memory. The others are host memory that it reads from or writes to."""
+
+    CPU_INPUT = -2
+    CPU_OUTPUT = -1
+    CPU = -1
+    DEFAULT = 0
+
+
+class AllocatorType(IntEnum):
+    ORT_DEVICE_ALLOCATOR = 0
+    ORT_ARENA_ALLOCATOR = 1
+
+
+@dataclass(frozen=True)
+class MemoryInfo:
+    """Describes an allocator. Two with equal descriptions are duplicates."""
+
+    name: str
+    allocator_type: AllocatorType = AllocatorType.ORT_DEVICE_ALLOCATOR
+    device_id: int = 0
+    mem_type: MemType = MemType.DEFAULT
+    device_type: str = CPU.type
+
+    @property
+    def device(self) -> Device:
+        """Where the memory is."""
+        on_host = self.mem_type != MemType.DEFAULT or self.device_type == CPU.type
+        return CPU if on_host else Device(self.device_type, self.device_id)
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceTensor:
+    """A contiguous tensor outside host memory. Only its device's providers know what `buffer` is."""
+
+    buffer: Any
+    shape: tuple[int, ...]
+    dtype: DType
+    device: Device
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __array__(self, *args: object, **kwargs: object) -> Array:
+        raise TypeError(f"this tensor is on {self.device}: it must be copied before NumPy can read it")
+
+
+Tensor: TypeAlias = Array | DeviceTensor
+
+
+def device_of(tensor: Tensor) -> Device:
+    return tensor.device if isinstance(tensor, DeviceTensor) else CPU
+
+
+@dataclass(frozen=True)
+class AllocatorStats:
+    """`bytes_reserved` also counts what an arena keeps for reuse."""
+
+    allocations: int = 0
+    bytes_in_use: int = 0
+    peak_bytes_in_use: int = 0
+    bytes_reserved: int = 0
+
+
+class Allocator(ABC):
+    """Hands out one kind of memory. A subclass implements `allocate` and `free`; everybody else calls `empty`."""
+
+    def __init__(self, info: MemoryInfo) -> None:
+        self.info = info
+        # Reentrant, because the garbage collector may free a tensor at any moment.
+        self._lock = threading.RLock()
+        self._allocations = self._in_use = self._peak = 0
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """A buffer of at least this size. For host memory it supports the buffer protocol; otherwise it is opaque."""
+
+    @abstractmethod
+    def free(self, buffer: Any) -> None:
+        """Takes back a buffer from `allocate`."""
+
+    def shrink(self) -> None:  # noqa: B027
+        """Gives back whatever is kept for reuse."""
+
+    def stats(self) -> AllocatorStats:
+        with self._lock:
+            return AllocatorStats(self._allocations, self._in_use, self._peak, self._in_use)
+
+    def empty(self, shape: Sequence[int], dtype: npt.DTypeLike) -> Any:
+        """An uninitialised tensor, freed with its last reference: an array in host memory, else a `DeviceTensor`."""
+        shape, dtype = tuple(shape), np.dtype(dtype)
+        nbytes = math.prod(shape) * dtype.itemsize
+        buffer = self.allocate(nbytes)
+        with self._lock:
+            self._allocations += 1
+            self._in_use += nbytes
+            self._peak = max(self._peak, self._in_use)
+        if self.info.device == CPU:
+            # Through a memoryview, so that NumPy makes `owner` the base of every view and not `buffer`.
+            owner: Any = np.frombuffer(memoryview(buffer), np.uint8, nbytes)
+            tensor = owner.view(dtype).reshape(shape)
+        else:
+            owner = tensor = DeviceTensor(buffer, shape, dtype, self.info.device)
+        weakref.finalize(owner, self._release, buffer, nbytes).atexit = False
+        return tensor
+
+    def _release(self, buffer: Any, nbytes: int) -> None:
+        with self._lock:
+            self._in_use -= nbytes
+        self.free(buffer)
+
+
+class CpuAllocator(Allocator):
+    """Host memory, aligned for vector loads."""
+
+    def allocate(self, nbytes: int) -> Array:
+        padded = np.empty(nbytes + ALIGNMENT, np.uint8)
+        start = -padded.ctypes.data % ALIGNMENT
+        return padded[start : start + nbytes]
+
+    def free(self, buffer: Array) -> None:
+        pass
+
+
+def as_arena(info: MemoryInfo) -> MemoryInfo:
+    return replace(info, allocator_type=AllocatorType.ORT_ARENA_ALLOCATOR)

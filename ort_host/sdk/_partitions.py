@@ -1,0 +1,56 @@
+"""Groups the nodes that a provider supports into claims."""
+
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from ort_host.graph.ir import Node
+from ort_host.graph.viewer import GraphViewer
+from ort_host.sdk._capability import ComputeCapability, make_compute_capability
+
+
+def create_supported_partitions(
+    graph: GraphViewer,
+    supported_nodes: Iterable[Node],
+    *,
+    stop_ops: Collection[str] = (),
+    generate_name: Callable[[], str] = str,
+    debug_output: bool = False,
+) -> list[ComputeCapability]:
+    """The fewest claims that cover the supported nodes and form no cycle. A claim need not be connected.
+
+    Left out are the nodes that another provider has taken, those whose type is in `stop_ops`, and all that is
+    downstream of the latter. `debug_output` prints each group to standard error.
+    """
+    supported = {node for node in supported_nodes if graph.is_free(node)}
+    for node in _stopped(graph, stop_ops):
+        if node in supported:
+            supported.remove(node)
+            graph.decline(node, "it is a stop op or downstream of one")
+
+    # A node's stage counts how often a path to it leaves the supported nodes. No path leaves a stage and returns.
+    stages: dict[Node, int] = {}
+    groups: dict[int, list[Node]] = {}
+    for node in graph.nodes:
+        leaves = node not in supported
+        sources = _producers(graph, node)
+        stages[node] = max((stages[source] + (leaves and source in supported) for source in sources), default=0)
+        if not leaves:
+            groups.setdefault(stages[node], []).append(node)
+
+    claims = [make_compute_capability(groups[stage], generate_name()) for stage in sorted(groups)]
+    if debug_output:
+        for number, claim in enumerate(claims):
+            print(f"graph {graph.name!r}, group {number}: {[*map(str, claim.nodes)]}", file=sys.stderr)
+    return claims
+
+
+def _stopped(graph: GraphViewer, stop_ops: Collection[str]) -> set[Node]:
+    stopped: set[Node] = set()
+    for node in graph.nodes if stop_ops else ():
+        if node.op_type in stop_ops or not stopped.isdisjoint(_producers(graph, node)):
+            stopped.add(node)
+    return stopped
+
+
+def _producers(graph: GraphViewer, node: Node) -> Iterator[Node]:
+    return filter(None, map(graph.producer, node.reads))

@@ -1,0 +1,99 @@
+"""The base class of execution providers."""
+
+import logging
+import threading
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from itertools import count
+from typing import Any, ClassVar
+
+from ort_host.errors import Fail
+from ort_host.graph.viewer import GraphViewer, graph_of
+from ort_host.sdk._memory import CPU, Allocator, Device, MemType, as_arena
+
+API_VERSION = 1
+CPU_PROVIDER = "CPUExecutionProvider"
+
+_logger = logging.getLogger("ort_host")
+_metadef_lock = threading.Lock()
+
+
+class ExecutionProvider:
+    """A provider implements hooks as methods, each taking those of the hook's arguments that it needs.
+
+    A session creates one by calling its class with the user's provider options as keyword arguments.
+    """
+
+    type: str
+    """The name by which users ask for it, which is also the name of its entry point."""
+
+    api_version: ClassVar[int] = 1
+    """The version of the provider API that it was written for."""
+
+    default_priority: ClassVar[int | None] = None
+    """If set, it joins sessions that name no providers, the highest first. The cpu provider has 0."""
+
+    listed: ClassVar[bool] = True
+    """Whether `get_available_providers` names it. Applications pass that list to their sessions."""
+
+    device: Device = CPU
+    """Where its kernels and compiled functions take and return their values."""
+
+    options: Mapping[str, Any] = {}
+
+    def __init__(self, **options: Any) -> None:
+        self.options = options
+
+    @classmethod
+    def unavailable_reason(cls) -> str | None:
+        """Why it cannot work on this machine, such as a missing driver."""
+        return None
+
+    def allocators(self) -> list[Allocator]:
+        return list(self._allocators)
+
+    def get_allocator(self, device_id: int = 0, mem_type: MemType = MemType.DEFAULT) -> Allocator | None:
+        """The first allocator that was inserted for this device id and memory type."""
+        place = (device_id, mem_type)
+        return next(
+            (found for found in self.allocators() if (found.info.device_id, found.info.mem_type) == place), None
+        )
+
+    def insert_allocator(self, allocator: Allocator) -> None:
+        """Adds an allocator. One with the same memory info as an earlier one is an error."""
+        if any(present.info == allocator.info for present in self._allocators):
+            raise Fail(f"{self.type} already has the allocator {allocator.info}")
+        self._allocators.append(allocator)
+
+    def try_insert_allocator(self, allocator: Allocator) -> None:
+        """Like `insert_allocator`, but a duplicate is left out with a warning."""
+        try:
+            self.insert_allocator(allocator)
+        except Fail as duplicate:
+            _logger.warning("%s", duplicate)
+
+    def replace_allocator(self, allocator: Allocator) -> None:
+        """Swaps out the allocator with the same memory info, else an arena of that description, else nothing."""
+        present = [found.info for found in self._allocators]
+        for info in (allocator.info, as_arena(allocator.info)):
+            if info in present:
+                self._allocators[present.index(info)] = allocator
+                return
+
+    def generate_metadef_id(self, graph: GraphViewer) -> tuple[int, int]:
+        """The model's hash, and a number that this provider has not yet given out for that hash.
+
+        The hash comes from the model's path or else its value names. It ignores weights, so it is no cache key.
+        """
+        model_hash = graph_of(graph).model.fingerprint
+        with _metadef_lock:
+            return model_hash, next(self._metadef_ids.setdefault(model_hash, count()))
+
+    # Made on first use, so that a subclass need not call `__init__`.
+    @cached_property
+    def _allocators(self) -> list[Allocator]:
+        return []
+
+    @cached_property
+    def _metadef_ids(self) -> dict[int, Iterator[int]]:
+        return {}
