@@ -1,0 +1,1 @@
+"""Finds providers, splits a graph among them, and runs the parts."""

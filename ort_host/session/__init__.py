@@ -1,0 +1,1 @@
+"""The user's API, spelled as onnxruntime spells it."""

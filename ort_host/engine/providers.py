@@ -1,0 +1,156 @@
+"""The providers of one session, and the only way in which the host calls their hooks."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pluggy
+
+from ort_host.engine.discovery import check_provider, origin_of
+from ort_host.engine.hooks import Defaults, HookManager, check_hooks
+from ort_host.errors import EPFail, Error, Fail
+from ort_host.sdk import Allocator, Device, ExecutionProvider, KernelRegistry, MemoryInfo, Node, Tensor
+
+
+class ProviderHooks:
+    """Calls the hooks of one provider, through the tool plugins that wrap them."""
+
+    def __init__(self, provider: ExecutionProvider, manager: HookManager, peers: Sequence[object]) -> None:
+        self.provider = provider
+        self.type = provider.type
+        self.origin = origin_of(provider)
+        self.allocators: Sequence[Allocator] = ()
+        self._manager = manager
+        self._peers = peers
+        self._callers: dict[str, pluggy.HookCaller] = {}
+
+    @property
+    def device(self) -> Device:
+        return self.provider.device
+
+    def caller(self, hook: str) -> pluggy.HookCaller:
+        if hook not in self._callers:
+            implementers = [impl.plugin for impl in getattr(self._manager.hook, hook).get_hookimpls()]
+            stays = self.provider if self.provider in implementers else self._peers[0]
+            self._callers[hook] = self._manager.subset_hook_caller(hook, (p for p in self._peers if p is not stays))
+        return self._callers[hook]
+
+    def call(self, hook: str, **arguments: Any) -> Any:
+        try:
+            return self.caller(hook)(provider=self.provider, **arguments)
+        except Error:
+            raise
+        except Exception as error:
+            raise self.fault(hook, f"raised {error!r}") from error
+
+    def call_for_list(self, hook: str, kind: builtins.type, **arguments: Any) -> Sequence[Any]:
+        return self.check_list(hook, kind, self.call(hook, **arguments))
+
+    def check_list(self, hook: str, kind: builtins.type, results: object) -> Sequence[Any]:
+        if not isinstance(results, list | tuple):
+            raise self.fault(hook, f"returned {type(results).__name__}, not a list of {kind.__name__}")
+        for result in results:
+            if not isinstance(result, kind):
+                raise self.fault(hook, f"returned a list with {type(result).__name__} in it, not {kind.__name__}")
+        return results
+
+    def fault(self, hook: str, what: str) -> EPFail:
+        return EPFail(f"{self.origin}: its hook '{hook}' {what}")
+
+    def kernel_registry(self) -> KernelRegistry | None:
+        registry = self.call("kernel_registry")
+        if registry is not None and not isinstance(registry, KernelRegistry):
+            raise self.fault("kernel_registry", f"returned {type(registry).__name__}, not a KernelRegistry")
+        if registry is not None and registry.provider_type != self.type:
+            raise self.fault("kernel_registry", f"returned the kernels of {registry.provider_type}")
+        return registry
+
+    def allocator_on(self, device: Device) -> Allocator | None:
+        return next((allocator for allocator in self.allocators if allocator.info.device == device), None)
+
+    def can_copy(self, source: Device, target: Device) -> bool:
+        return bool(self.call("can_copy", source=source, target=target))
+
+    def copy_tensor(self, src: Tensor, dst: Tensor, queue_id: int) -> None:
+        self.call("copy_tensor", src=src, dst=dst, queue_id=queue_id)
+
+    def sync(self) -> None:
+        self.call("sync")
+
+
+class ExecutionProviders:
+    """A session's providers, in priority order, registered with its tool plugins in a pluggy manager of its own."""
+
+    def __init__(self, tools: Mapping[str, object] | None = None) -> None:
+        self.hooks: list[ProviderHooks] = []
+        self._tools = dict(tools or {})
+        self._manager = HookManager()
+        self._peers: list[object] = [Defaults()]
+        self._manager.register(self._peers[0])
+        for origin, tool in self._tools.items():
+            if fault := check_hooks(tool):
+                raise EPFail(f"the tool plugin {origin} cannot be used: {fault}")
+            self._manager.register(tool, origin)
+
+    def __iter__(self) -> Iterator[ExecutionProvider]:
+        return (hooks.provider for hooks in self.hooks)
+
+    def __len__(self) -> int:
+        return len(self.hooks)
+
+    def add(self, provider: ExecutionProvider, shared_allocators: Sequence[Allocator] = ()) -> None:
+        """Appends a provider. One whose type or allocator is already present is refused, and nothing changes."""
+        if not isinstance(getattr(provider, "type", None), str):
+            raise EPFail(f"the provider class {type(provider).__name__} must set `type` to its name")
+        if self.get(provider.type):
+            raise Fail(f"the provider {provider.type} has already been added")
+        if fault := check_provider(type(provider)):
+            raise EPFail(f"{origin_of(provider)} cannot be used: {fault}")
+        hooks = ProviderHooks(provider, self._manager, self._peers)
+        self._manager.register(provider, provider.type)
+        self._peers.append(provider)
+        try:
+            self._read_allocators(hooks, shared_allocators)
+        except Error:
+            self._manager.unregister(self._peers.pop())
+            raise
+        self.hooks.append(hooks)
+        for present in self.hooks:
+            present._callers.clear()
+
+    def get(self, key: str | MemoryInfo) -> ExecutionProvider | None:
+        """The provider of a type, or the one that has an allocator with this memory info."""
+        for hooks in self.hooks:
+            if key == hooks.type or any(key == allocator.info for allocator in hooks.allocators):
+                return hooks.provider
+        return None
+
+    def get_for_node(self, node: Node, assignments: Mapping[Node, str]) -> ExecutionProvider | None:
+        return self.get(assignments.get(node, ""))
+
+    def call_tools(self, hook: str, **arguments: Any) -> list[tuple[str, Any]]:
+        """Calls a hook of the tool plugins, in their order. Returns each one's name and result."""
+        results = []
+        for origin, tool in self._tools.items():
+            caller = self._manager.subset_hook_caller(hook, self._manager.get_plugins() - {tool})
+            try:
+                results += [(origin, result) for result in caller(**arguments)]
+            except Error:
+                raise
+            except Exception as error:
+                raise EPFail(f"the tool plugin {origin}: its hook '{hook}' raised {error!r}") from error
+        return results
+
+    def tools_implement(self, hook: str) -> bool:
+        return any(impl.plugin not in self._peers for impl in getattr(self._manager.hook, hook).get_hookimpls())
+
+    def _read_allocators(self, hooks: ProviderHooks, shared: Sequence[Allocator]) -> None:
+        hooks.allocators = hooks.call_for_list("allocators", Allocator)
+        for allocator in hooks.allocators:
+            if allocator not in shared and (owner := self.get(allocator.info)):
+                raise Fail(f"{hooks.origin} has the allocator {allocator.info}, which {owner.type} has already")
+        if shared:
+            hooks.call("register_allocator", shared=shared)
+            hooks.allocators = hooks.call_for_list("allocators", Allocator)

@@ -1,0 +1,62 @@
+"""Settings for a session and for a run."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from ort_host.errors import InvalidArgument
+from ort_host.sdk import KernelRegistry
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+@dataclass(slots=True, kw_only=True)
+class SessionOptions:
+    """Read once, when a session is created. A thread count of 0 means as many as this process may use."""
+
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    log_severity_level: int = -1
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    _config: dict[str, str] = field(default_factory=dict, init=False)
+    _tools: list[object] = field(default_factory=list, init=False)
+    _registries: list[KernelRegistry] = field(default_factory=list, init=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._config[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        return _entry(self._config, key)
+
+    def add_tool(self, tool: object) -> None:
+        """Uses an object with hooks as a tool plugin, without packaging it."""
+        self._tools.append(tool)
+
+    def add_kernel_registry(self, registry: KernelRegistry) -> None:
+        """Adds custom operators, or kernels that take the place of a provider's own."""
+        self._registries.append(registry)
+
+
+@dataclass(slots=True, kw_only=True)
+class RunOptions:
+    """Setting `terminate`, from any thread, stops the runs that were given these options."""
+
+    terminate: bool = False
+    config: dict[str, str] = field(default_factory=dict, init=False)
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self.config[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        return _entry(self.config, key)
+
+
+def _entry(config: dict[str, str], key: str) -> str:
+    if key not in config:
+        raise InvalidArgument(f"there is no config entry '{key}'")
+    return config[key]

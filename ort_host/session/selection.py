@@ -1,0 +1,85 @@
+"""From the user's `providers` argument to provider instances."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, TypeAlias
+
+from ort_host.engine.discovery import available_providers, installed_providers
+from ort_host.errors import Fail, InvalidArgument
+from ort_host.sdk import CPU_PROVIDER, ExecutionProvider
+from ort_host.session.logs import LOGGER
+
+ProviderOptions: TypeAlias = Mapping[str, Any]
+ProviderChoice: TypeAlias = str | tuple[str, ProviderOptions] | ExecutionProvider
+Request: TypeAlias = tuple[str | ExecutionProvider, ProviderOptions]
+
+
+def get_available_providers() -> list[str]:
+    """The installed providers that work on this machine, in the order in which to prefer them."""
+    return available_providers()
+
+
+def read_requests(
+    providers: str | Sequence[ProviderChoice] | None, provider_options: Sequence[ProviderOptions] | None
+) -> list[Request]:
+    """Each provider that was asked for, with its options. `ORT_HOST_PROVIDERS` overrides the list."""
+    choices = [providers] if isinstance(providers, str | ExecutionProvider) else list(providers or ())
+    if provider_options and len(provider_options) != len(choices):
+        raise InvalidArgument("'providers' and 'provider_options' must have the same length")
+    requests = list(map(_request, choices, provider_options or [{}] * len(choices)))
+    if names := [name.strip() for name in os.environ.get("ORT_HOST_PROVIDERS", "").split(",") if name.strip()]:
+        given = {type_of(request): request for request in requests}
+        return [given.get(name, (name, {})) for name in names]
+    return requests
+
+
+def create_providers(requests: Sequence[Request], *, hint: bool) -> list[ExecutionProvider]:
+    """The requested providers, else the default ones, and then the cpu provider."""
+    if hint and [*map(type_of, requests)] == [CPU_PROVIDER]:
+        _hint_at_faster_providers()
+    wanted = list(requests) or [(name, {}) for name in available_providers(defaults_only=True)]
+    if CPU_PROVIDER in installed_providers():
+        wanted.append((CPU_PROVIDER, {}))
+    created: dict[str, ExecutionProvider] = {}
+    for request in wanted:
+        if type_of(request) not in created and (provider := _create(*request)):
+            created[type_of(request)] = provider
+    if not created:
+        raise Fail(
+            "no execution provider is installed. Install ort-host-cpu, which runs every model, "
+            "and ort-host-numba-jit, which runs them fast."
+        )
+    return list(created.values())
+
+
+def type_of(request: Request) -> str:
+    return request[0] if isinstance(request[0], str) else getattr(request[0], "type", "")
+
+
+def _request(choice: object, options: ProviderOptions) -> Request:
+    match choice:
+        case str() | ExecutionProvider():
+            return choice, options
+        case (str() as name, Mapping() as own_options):
+            return name, {**options, **own_options}
+    raise InvalidArgument(f"a provider is a name, a (name, options) pair or an ExecutionProvider, not {choice!r}")
+
+
+def _create(choice: str | ExecutionProvider, options: ProviderOptions) -> ExecutionProvider | None:
+    if isinstance(choice, ExecutionProvider):
+        return choice
+    installed = installed_providers().get(choice)
+    if installed and (installed.fault or not installed.unavailable_reason):
+        return installed.create(options)
+    reason = installed.unavailable_reason if installed else "it is not installed"
+    available = ", ".join(available_providers()) or "none"
+    warnings.warn(f"the provider '{choice}' is left out: {reason}. Available: {available}", stacklevel=5)
+    return None
+
+
+@cache
+def _hint_at_faster_providers() -> None:
+    if faster := [name for name in available_providers(defaults_only=True) if name != CPU_PROVIDER]:
+        LOGGER.warning("only %s was asked for. Leave out 'providers' to use the faster %s.", CPU_PROVIDER, faster[0])

@@ -1,0 +1,110 @@
+"""A model that is ready to run."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ort_host.engine.assignments import Assignment
+from ort_host.engine.discovery import installed_tools
+from ort_host.engine.program import Program, rewrite
+from ort_host.engine.providers import ExecutionProviders
+from ort_host.engine.runtime import DISABLE_FALLBACK, Runtime
+from ort_host.errors import Fail, InvalidArgument
+from ort_host.graph.loading import ModelMetadata, ModelSource, load
+from ort_host.sdk import CPU, CPU_PROVIDER, Run, default_thread_count
+from ort_host.session.feeds import own_outputs
+from ort_host.session.logs import session_logger
+from ort_host.session.options import RunOptions, SessionOptions
+from ort_host.session.selection import (
+    ProviderChoice,
+    ProviderOptions,
+    Request,
+    create_providers,
+    read_requests,
+    type_of,
+)
+from ort_host.session.signature import NodeArg, Signature
+
+
+class InferenceSession:
+    """Loads a model from a path, bytes or an `onnx.ModelProto`, and splits it among the providers.
+
+    `providers` is in priority order, and the cpu provider is appended. Without it the installed defaults are used.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: ModelSource,
+        sess_options: SessionOptions | None = None,
+        providers: str | Sequence[ProviderChoice] | None = None,
+        provider_options: Sequence[ProviderOptions] | None = None,
+    ) -> None:
+        self._options = sess_options or SessionOptions()
+        requests = read_requests(providers, provider_options)
+        self._runtime = _create_runtime(self._options, requests)
+        self._finalizer = weakref.finalize(self, self._runtime.close)
+        graph, self._metadata = load(path_or_bytes, self._runtime.schemas)
+        rewrite(graph, self._runtime, self._options.graph_optimization_level)
+        self._signature = Signature(graph)
+        self._program = Program(graph, self._runtime)
+        if self._runtime.config.get(DISABLE_FALLBACK) == "1" and CPU_PROVIDER not in map(type_of, requests):
+            _refuse_cpu_nodes(self._program.assignments)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+    ) -> list[Any]:
+        """Computes the named outputs, or all of them. They share memory with nothing else."""
+        positions = self._signature.positions(output_names)
+        move = self._program.transfers.to_device
+
+        def fetch(outputs: Sequence[Any]) -> list[Any]:
+            return own_outputs([move(outputs[position], CPU) for position in positions])
+
+        results: list[Any] = self._program.run(self._signature.check_feeds(input_feed), Run(run_options), fetch)
+        return results
+
+    def get_inputs(self) -> list[NodeArg]:
+        return self._signature.inputs(overridable=False)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default."""
+        return self._signature.inputs(overridable=True)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return self._signature.outputs()
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def get_providers(self) -> list[str]:
+        """The types of the session's providers, in priority order."""
+        return list(self._runtime.providers)
+
+    def get_provider_graph_assignment_info(self) -> list[Assignment]:
+        """Which provider took which nodes, and why those before it declined."""
+        return list(self._program.assignments)
+
+
+def _create_runtime(options: SessionOptions, requests: Sequence[Request]) -> Runtime:
+    if options.intra_op_num_threads < 0:
+        raise InvalidArgument(f"intra_op_num_threads cannot be {options.intra_op_num_threads}")
+    tools = {f"{type(tool).__name__} #{number}": tool for number, tool in enumerate(options._tools, 1)}
+    providers = ExecutionProviders({**installed_tools(), **tools})
+    logger = session_logger(options.log_severity_level)
+    for provider in create_providers(requests, hint=options.log_severity_level <= 2):
+        providers.add(provider)
+    threads = options.intra_op_num_threads or default_thread_count()
+    return Runtime(providers, options._registries, threads, dict(options._config), logger)
+
+
+def _refuse_cpu_nodes(assignments: Sequence[Assignment]) -> None:
+    for assignment in assignments:
+        if assignment.ep_name == CPU_PROVIDER:
+            [node] = assignment.get_nodes()
+            reasons = "".join(f"\n  {provider}: {reason}" for provider, reason in node.declined.items())
+            raise Fail(
+                f"{DISABLE_FALLBACK} is set, but only {CPU_PROVIDER} took '{node.name}' ({node.op_type}){reasons}"
+            )

@@ -1,0 +1,75 @@
+"""A model's inputs and outputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ort_host.errors import InvalidArgument
+from ort_host.graph.types import UNKNOWN, Dimension
+from ort_host.sdk import Graph, ValueType
+from ort_host.session.feeds import check_feed
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or an output. A dimension is a size, a name or None, and an unknown rank gives `[]`."""
+
+    name: str
+    type: str
+    shape: list[Dimension]
+
+
+class Signature:
+    def __init__(self, graph: Graph) -> None:
+        model = graph.model
+        self.defaults = dict(model.input_defaults)
+        self.input_types = {name: model.types.get(name, UNKNOWN) for name in graph.inputs}
+        self.output_names = list(graph.outputs)
+        self.output_types = [
+            _output_type(model.declared_types.get(name, UNKNOWN), model.types.get(name, UNKNOWN))
+            for name in graph.outputs
+        ]
+        absent = {name: None for name, value_type in self.input_types.items() if value_type.kind == "optional"}
+        self._unfed = {**absent, **self.defaults}
+        self._positions = {name: position for position, name in enumerate(graph.outputs)}
+
+    def inputs(self, *, overridable: bool) -> list[NodeArg]:
+        chosen = [name for name in self.input_types if (name in self.defaults) == overridable]
+        return [_node_arg(name, self.input_types[name]) for name in chosen]
+
+    def outputs(self) -> list[NodeArg]:
+        return list(map(_node_arg, self.output_names, self.output_types))
+
+    def check_feeds(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """A checked value for every input."""
+        if type(feeds) is not dict and not isinstance(feeds, Mapping):
+            raise InvalidArgument(f"the feed must map input names to values, but is {type(feeds).__name__}")
+        checked = {**self._unfed, **feeds}
+        if checked.keys() != self.input_types.keys():
+            if missing := [name for name in self.input_types if name not in checked]:
+                raise ValueError(f"the inputs {missing} are missing from the feed, which has {list(feeds)}")
+            unknown = next(name for name in feeds if name not in self.input_types)
+            raise InvalidArgument(f"the model has no input {unknown!r}. Its inputs are {list(self.input_types)}.")
+        for name in feeds:
+            checked[name] = check_feed(name, checked[name], self.input_types[name])
+        return checked
+
+    def positions(self, output_names: Sequence[str] | None) -> Sequence[int]:
+        """Where the named outputs are among all. No names mean every output."""
+        if not output_names:
+            return range(len(self.output_names))
+        if isinstance(output_names, str):
+            raise InvalidArgument(f"output_names must be a list of names, such as [{output_names!r}]")
+        for name in output_names:
+            if name not in self._positions:
+                raise InvalidArgument(f"the model has no output {name!r}. Its outputs are {self.output_names}.")
+        return [self._positions[name] for name in output_names]
+
+
+def _output_type(declared: ValueType, inferred: ValueType) -> ValueType:
+    return declared if declared.is_known and (declared.shape is not None or inferred.shape is None) else inferred
+
+
+def _node_arg(name: str, value_type: ValueType) -> NodeArg:
+    described = value_type.element if value_type.kind == "optional" and value_type.element else value_type
+    return NodeArg(name, str(value_type), list(described.shape or ()))
