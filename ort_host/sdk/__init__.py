@@ -13,6 +13,8 @@ from ort_host.graph.geometry import (
 )
 from ort_host.graph.ir import Graph, Node
 from ort_host.graph.schemas import OperatorSchema
+from ort_host.graph.scores import Scoring
+from ort_host.graph.trees import TreeEnsemble
 from ort_host.graph.types import Array, DType, ValueType, numpy_dtype
 from ort_host.graph.viewer import GraphViewer
 from ort_host.sdk._arena import Arena
@@ -43,6 +45,7 @@ from ort_host.sdk._memory import (
 )
 from ort_host.sdk._partitions import create_supported_partitions
 from ort_host.sdk._provider import API_VERSION, CPU_PROVIDER, ExecutionProvider
+from ort_host.sdk._random import random_generator
 from ort_host.sdk._threads import default_thread_count
 from ort_host.sdk._transfers import DataTransferManager
 
@@ -79,8 +82,10 @@ __all__ = [
     "OpKernelInfo",
     "OperatorSchema",
     "Run",
+    "Scoring",
     "SessionContext",
     "Tensor",
+    "TreeEnsemble",
     "ValueType",
     "Window",
     "cache_directory",
@@ -93,6 +98,7 @@ __all__ = [
     "normalize_axes",
     "normalize_axis",
     "numpy_dtype",
+    "random_generator",
     "reshaped",
     "slice_span",
     "split_sizes",

@@ -1,0 +1,45 @@
+"""The element-wise functions of one operand that NumPy has."""
+
+import numpy as np
+
+from ort_host.sdk import Array
+from ort_host_cpu.precision import widen
+from ort_host_cpu.registry import kernels
+
+_UFUNCS: dict[str, tuple[int, np.ufunc]] = {
+    "Abs": (6, np.absolute),
+    "Acos": (7, np.arccos),
+    "Acosh": (9, np.arccosh),
+    "Asin": (7, np.arcsin),
+    "Asinh": (9, np.arcsinh),
+    "Atan": (7, np.arctan),
+    "Atanh": (9, np.arctanh),
+    "Ceil": (6, np.ceil),
+    "Cos": (7, np.cos),
+    "Cosh": (9, np.cosh),
+    "Exp": (6, np.exp),
+    "Expm1": (29, np.expm1),
+    "Floor": (6, np.floor),
+    "IsNaN": (9, np.isnan),
+    "Log": (6, np.log),
+    "Log1p": (29, np.log1p),
+    "Neg": (6, np.negative),
+    "Reciprocal": (6, np.reciprocal),
+    "Round": (11, np.rint),
+    "Sign": (9, np.sign),
+    "Sin": (7, np.sin),
+    "Sinh": (9, np.sinh),
+    "Sqrt": (6, np.sqrt),
+    "Tan": (7, np.tan),
+    "Tanh": (6, np.tanh),
+}
+
+for _name, (_since, _ufunc) in _UFUNCS.items():
+    kernels.op(_name, since=_since)(_ufunc)
+
+
+@kernels.op("IsInf", since=10)
+def is_inf(x: Array, *, detect_negative: int, detect_positive: int) -> Array:
+    x = widen(x)
+    found: Array = ((x == np.inf) & bool(detect_positive)) | ((x == -np.inf) & bool(detect_negative))
+    return found
