@@ -125,7 +125,7 @@ class Planner:
     def _copy(self, name: str, source: Device, target: Device) -> Step:
         node = Node("Copy", (name,), (name,), {"source": source, "target": target}, name=f"{name} to {target}")
         output = Output(self._slots[name, target], name, self._type(name), target)
-        return Step(node, None, self._runtime.transfers.plan(source, target), [self._slots[name, source]], [output])
+        return Step(node, None, partial(self._runtime.transfers.to_device, device=target), [self._slots[name, source]], [output])
 
     def _output(self, name: str, device: Device) -> Output | None:
         return Output(self._define(name, device), name, self._type(name), device) if name else None

@@ -1,5 +1,6 @@
 """An allocator that keeps freed buffers for reuse."""
 
+import weakref
 from dataclasses import replace
 from typing import Any
 
@@ -21,17 +22,20 @@ class Arena(Allocator):
         self._idle: list[tuple[int, Any]] = []
         self._sizes: dict[int, int] = {}
         self._reserved = 0
+        weakref.finalize(self, _free_all, source, self._idle).atexit = False
 
     def allocate(self, nbytes: int) -> Any:
+        # Drivers answer every empty request with the same null pointer, which could not be told apart.
+        nbytes = nbytes or 1
         with self._lock:
-            fitting = [(size, index) for index, (size, _) in enumerate(self._idle) if nbytes <= size <= 2 * nbytes]
-            size, buffer = self._idle.pop(min(fitting)[1]) if fitting else (nbytes, self._grow(nbytes))
-            self._sizes[id(buffer)] = size
+            idle = self._idle
+            size, buffer = idle.pop() if idle and idle[-1][0] == nbytes else self._best_fit(nbytes)
+            self._sizes[_identity(buffer)] = size
             return buffer
 
     def free(self, buffer: Any) -> None:
         with self._lock:
-            self._idle.append((self._sizes.pop(id(buffer)), buffer))
+            self._idle.append((self._sizes.pop(_identity(buffer)), buffer))
 
     def shrink(self) -> None:
         with self._lock:
@@ -40,6 +44,10 @@ class Arena(Allocator):
     def stats(self) -> AllocatorStats:
         with self._lock:
             return replace(super().stats(), bytes_reserved=self._reserved)
+
+    def _best_fit(self, nbytes: int) -> tuple[int, Any]:
+        fitting = [(size, index) for index, (size, _) in enumerate(self._idle) if nbytes <= size <= 2 * nbytes]
+        return self._idle.pop(min(fitting)[1]) if fitting else (nbytes, self._grow(nbytes))
 
     def _grow(self, nbytes: int) -> Any:
         ceiling = 2 * max(self._peak, self._in_use + nbytes)
@@ -58,3 +66,13 @@ class Arena(Allocator):
             size, buffer = self._idle.pop(0)
             self._reserved -= size
             self._source.free(buffer)
+
+
+def _identity(buffer: Any) -> int:
+    """An address may come back as another int object. Other buffers, such as arrays, may have no hash."""
+    return buffer if isinstance(buffer, int) else id(buffer)
+
+
+def _free_all(source: Allocator, idle: list[tuple[int, Any]]) -> None:
+    for _, buffer in idle:
+        source.free(buffer)

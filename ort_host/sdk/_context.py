@@ -8,7 +8,10 @@ from contextvars import ContextVar
 from typing import Any, Protocol, TypeAlias
 
 from ort_host.errors import Fail
+from ort_host.graph.ir import Node
 from ort_host.graph.viewer import GraphViewer
+from ort_host.sdk._memory import MemoryInfo
+from ort_host.sdk._provider import ExecutionProvider
 from ort_host.sdk._transfers import DataTransferManager
 
 Runnable: TypeAlias = Callable[..., tuple[Any, ...]]
@@ -28,6 +31,9 @@ class SessionContext(Protocol):
 
     logger: logging.Logger
     transfers: DataTransferManager
+
+    def get_provider(self, key: str | Node | MemoryInfo) -> ExecutionProvider | None:
+        """The session's provider of a type, the one that took a node, or the one with such an allocator."""
 
     def build(self, graph: GraphViewer, providers: Sequence[str]) -> Runnable:
         """A function from the graph's inputs to its outputs, all in host memory, run by some of `providers`."""
@@ -51,20 +57,20 @@ class RunSettings(Protocol):
 class Run:
     """One call of `InferenceSession.run`. `profiler` is None unless the session is being profiled."""
 
-    __slots__ = ("_settings", "profiler")
+    __slots__ = ("profiler", "settings")
 
     def __init__(self, settings: RunSettings | None = None, profiler: Profiler | None = None) -> None:
-        self._settings = settings
+        self.settings = settings
         self.profiler = profiler
 
     @property
     def config(self) -> Mapping[str, str]:
         """The run's config entries."""
-        return self._settings.config if self._settings else {}
+        return self.settings.config if self.settings else {}
 
     def raise_if_terminated(self) -> None:
         """Long loops call this between iterations."""
-        if self._settings is not None and self._settings.terminate:
+        if self.settings is not None and self.settings.terminate:
             raise Fail("the run was stopped, because RunOptions.terminate is set")
 
 

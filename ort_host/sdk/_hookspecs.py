@@ -70,7 +70,8 @@ def can_copy(provider: ExecutionProvider, source: Device, target: Device) -> boo
 def copy_tensor(provider: ExecutionProvider, src: Tensor, dst: Tensor, queue_id: int) -> None:
     """Copies between contiguous tensors of one shape and type. It may finish later, by the next `sync`.
 
-    On queue 0 the copy is ordered with the provider's own kernels and compiled functions.
+    On queue 0 the copy is ordered with the provider's own kernels and compiled functions. Queue 1 takes uploads and
+    queue 2 downloads that need no such order. A provider with one queue may ignore `queue_id`.
     """
 
 
@@ -96,9 +97,9 @@ def execution_handle(provider: ExecutionProvider) -> object:
 
 @hookspec
 def custom_kernels() -> KernelRegistry:
-    """For tool plugins: further operators, or kernels that take the place of a provider's own."""
+    """Mainly for tool plugins: further operators, or kernels that take the place of a provider's own."""
 
 
 @hookspec
 def rewrite_graph(graph: Graph, context: SessionContext) -> None:
-    """For tool plugins: edits a graph in place, before the host's own rewrites. Called for each subgraph too."""
+    """Mainly for tool plugins: edits a graph in place, before the host's own rewrites, and each subgraph too."""

@@ -55,22 +55,27 @@ class KernelDef:
 
     def create(self, info: OpKernelInfo) -> Compute:
         """The function that runs one node."""
+        bound = self.bind(info.node)
+        return bound(info) if self.is_factory else bound
+
+    def bind(self, node: Node) -> Callable[..., Any]:
+        """`function`, with those of the node's attributes that it takes."""
         attributes = {}
         for name, required in self._attribute_parameters.items():
-            if name in info.attributes:
-                attributes[name] = info.attributes[name]
+            if name in node.attributes:
+                attributes[name] = node.attributes[name]
             elif required:
                 raise InvalidGraph(f"the attribute '{name}' is missing")
-        if self.is_factory:
-            compute: Compute = self.function(info, **attributes)
-            return compute
         return partial(self.function, **attributes) if attributes else self.function
 
     @cached_property
     def _attribute_parameters(self) -> dict[str, bool]:
         if isinstance(self.function, np.ufunc):
             return {}
-        parameters = inspect.signature(self.function).parameters.values()
+        try:
+            parameters = inspect.signature(self.function).parameters.values()
+        except ValueError:  # Many functions written in C do not say what they take.
+            return {}
         return {found.name: found.default is found.empty for found in parameters if found.kind is found.KEYWORD_ONLY}
 
     def _overlaps(self, other: KernelDef) -> bool:
@@ -136,10 +141,11 @@ class KernelRegistry:
 
     def find(self, node: Node, graph: GraphViewer) -> list[KernelDef]:
         """The kernels that may serve a node. There are several only while its types are unknown."""
+        version = node.version
         return [
             kernel
             for kernel in self._kernels.get((node.domain, node.op_type), ())
-            if kernel.since <= node.version <= kernel.until
+            if kernel.since <= version <= kernel.until
             and (
                 not kernel.type_constraints
                 or kernel.accepts(node, [*map(graph.type_of, node.inputs)], [*map(graph.type_of, node.outputs)])

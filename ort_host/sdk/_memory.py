@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -19,8 +19,7 @@ from ort_host.graph.types import Array, DType
 ALIGNMENT = 64
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(NamedTuple):
     """A memory space. Providers on one device exchange values without copying."""
 
     type: str
@@ -66,16 +65,26 @@ class MemoryInfo:
 
 @dataclass(frozen=True, eq=False)
 class DeviceTensor:
-    """A contiguous tensor outside host memory. Only its device's providers know what `buffer` is."""
+    """A contiguous tensor outside host memory. Only its device's providers know what `buffer` is.
+
+    Its memory is reused once the last reference is gone, so queued work must hold on to the tensors that it uses.
+    """
 
     buffer: Any
     shape: tuple[int, ...]
     dtype: DType
     device: Device
+    base: DeviceTensor | None = None
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def reshape(self, shape: Sequence[int]) -> DeviceTensor:
+        """A view of the same buffer, which keeps that from being freed."""
+        if math.prod(shape) != math.prod(self.shape):
+            raise ValueError(f"cannot reshape {list(self.shape)} to {list(shape)}")
+        return DeviceTensor(self.buffer, tuple(shape), self.dtype, self.device, self.base or self)
 
     def __array__(self, *args: object, **kwargs: object) -> Array:
         raise TypeError(f"this tensor is on {self.device}: it must be copied before NumPy can read it")
@@ -84,8 +93,11 @@ class DeviceTensor:
 Tensor: TypeAlias = Array | DeviceTensor
 
 
-def device_of(tensor: Tensor) -> Device:
-    return tensor.device if isinstance(tensor, DeviceTensor) else CPU
+def device_of(value: object) -> Device:
+    """Where a value is. A sequence is where its tensors are, and whatever holds no tensor is on the CPU."""
+    if isinstance(value, list) and value:
+        return device_of(value[0])
+    return value.device if isinstance(value, DeviceTensor) else CPU
 
 
 @dataclass(frozen=True)
@@ -103,6 +115,7 @@ class Allocator(ABC):
 
     def __init__(self, info: MemoryInfo) -> None:
         self.info = info
+        self._device = info.device
         # Reentrant, because the garbage collector may free a tensor at any moment.
         self._lock = threading.RLock()
         self._allocations = self._in_use = self._peak = 0
@@ -124,26 +137,34 @@ class Allocator(ABC):
 
     def empty(self, shape: Sequence[int], dtype: npt.DTypeLike) -> Any:
         """An uninitialised tensor, freed with its last reference: an array in host memory, else a `DeviceTensor`."""
-        shape, dtype = tuple(shape), np.dtype(dtype)
-        nbytes = math.prod(shape) * dtype.itemsize
+        dtype, size = np.dtype(dtype), math.prod(shape)
+        nbytes = size * dtype.itemsize
         buffer = self.allocate(nbytes)
+        if self._device == CPU:
+            # Through a memoryview, so that NumPy makes `owner` the base of every view and not `buffer`.
+            owner: Any = np.frombuffer(memoryview(buffer), dtype, size)
+            tensor = owner if len(shape) == 1 else owner.reshape(shape)
+        else:
+            owner = tensor = DeviceTensor(buffer, tuple(shape), dtype, self._device)
+        watcher = weakref.ref(owner, _end_loan)
+        _loans[id(watcher)] = (watcher, self, buffer, nbytes)
         with self._lock:
             self._allocations += 1
             self._in_use += nbytes
-            self._peak = max(self._peak, self._in_use)
-        if self.info.device == CPU:
-            # Through a memoryview, so that NumPy makes `owner` the base of every view and not `buffer`.
-            owner: Any = np.frombuffer(memoryview(buffer), np.uint8, nbytes)
-            tensor = owner.view(dtype).reshape(shape)
-        else:
-            owner = tensor = DeviceTensor(buffer, shape, dtype, self.info.device)
-        weakref.finalize(owner, self._release, buffer, nbytes).atexit = False
+            if self._in_use > self._peak:
+                self._peak = self._in_use
         return tensor
 
-    def _release(self, buffer: Any, nbytes: int) -> None:
-        with self._lock:
-            self._in_use -= nbytes
-        self.free(buffer)
+
+# What `weakref.finalize` does, at a fraction of its cost: compiled partitions take their scratch memory in each run.
+_loans: dict[int, tuple[object, Allocator, Any, int]] = {}
+
+
+def _end_loan(watcher: object) -> None:
+    _, allocator, buffer, nbytes = _loans.pop(id(watcher))
+    with allocator._lock:
+        allocator._in_use -= nbytes
+    allocator.free(buffer)
 
 
 class CpuAllocator(Allocator):

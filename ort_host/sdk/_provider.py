@@ -54,10 +54,10 @@ class ExecutionProvider:
 
     def get_allocator(self, device_id: int = 0, mem_type: MemType = MemType.DEFAULT) -> Allocator | None:
         """The first allocator that was inserted for this device id and memory type."""
-        place = (device_id, mem_type)
-        return next(
-            (found for found in self.allocators() if (found.info.device_id, found.info.mem_type) == place), None
-        )
+        for allocator in self.allocators():
+            if allocator.info.device_id == device_id and allocator.info.mem_type == mem_type:
+                return allocator
+        return None
 
     def insert_allocator(self, allocator: Allocator) -> None:
         """Adds an allocator. One with the same memory info as an earlier one is an error."""

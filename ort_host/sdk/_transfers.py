@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from ort_host.errors import Fail, InvalidArgument
+from ort_host.graph.types import DType
 from ort_host.sdk._memory import CPU, Allocator, Device, DeviceTensor, Tensor, device_of
+
+
+COMPUTE_QUEUE = 0
+UPLOAD_QUEUE = 1
+DOWNLOAD_QUEUE = 2
 
 
 class Copier(Protocol):
@@ -23,23 +28,27 @@ class Copier(Protocol):
     def sync(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class _Hop:
-    copier: Copier
-    target: Device
-
-
 class DataTransferManager:
     """Copies tensors through the first provider that can, and through host memory where none can directly.
 
     Queue 0 is the one on which a provider computes, so a copy on it is ordered with that provider's kernels.
+    The host uploads constants and bound inputs on queue 1, and downloads a run's outputs on queue 2.
     """
 
     def __init__(self, providers: Sequence[Copier]) -> None:
         self._providers = providers
-        self._routes: dict[tuple[Device, Device], list[_Hop]] = {}
+        self._copiers: dict[tuple[Device, Device], Copier | None] = {}
+        self._owners: dict[Device, list[Copier]] = {}
+        for provider in providers:
+            if provider.device != CPU:
+                self._owners.setdefault(provider.device, []).append(provider)
 
-    def copy_tensor(self, src: Tensor, dst: Tensor, queue_id: int = 0) -> None:
+    @property
+    def devices(self) -> Collection[Device]:
+        """The devices of the session's providers, other than the CPU."""
+        return self._owners.keys()
+
+    def copy_tensor(self, src: Tensor, dst: Tensor, queue_id: int = COMPUTE_QUEUE) -> None:
         """Copies into an existing tensor.
 
         On return the host may read `dst`, or else the providers of its device may use it. Only an upload on a queue
@@ -47,65 +56,67 @@ class DataTransferManager:
         """
         if (src.shape, src.dtype) != (dst.shape, dst.dtype):
             raise InvalidArgument(f"cannot copy {src.dtype}{list(src.shape)} into {dst.dtype}{list(dst.shape)}")
-        if isinstance(src, np.ndarray) and isinstance(dst, np.ndarray):
-            np.copyto(dst, src)
+        if isinstance(dst, np.ndarray) and (isinstance(src, np.ndarray) or not dst.flags.c_contiguous):
+            np.copyto(dst, self.to_device(src, CPU, queue_id))
             return
-        *detour, last = self._route(device_of(src), device_of(dst))
-        for hop in detour:
-            src = self._copy(hop, src, self._empty_like(src, hop.target), queue_id)
-        self._copy(last, src, dst, queue_id)
+        target = device_of(dst)
+        src = self.to_device(src, self.last_stop(device_of(src), target), queue_id)
+        source = device_of(src)
+        copier = self._require_copier(source, target)
+        for producer in self._owners.get(source, ()):
+            if producer is not copier or queue_id != COMPUTE_QUEUE:
+                producer.sync()
+        copier.copy_tensor(np.asarray(src, order="C") if isinstance(src, np.ndarray) else src, dst, queue_id)
+        in_order = self._owners.get(target) == [copier] and (source == CPU or queue_id == COMPUTE_QUEUE)
+        if not in_order:
+            copier.sync()
 
-    def to_device(self, value: Any, device: Device, queue_id: int = 0) -> Any:
+    def to_device(self, value: Any, device: Device, queue_id: int = COMPUTE_QUEUE) -> Any:
         """A tensor, or a sequence of them, on `device`. What is already there is not copied."""
         if isinstance(value, list):
             return [self.to_device(element, device, queue_id) for element in value]
         if not isinstance(value, np.ndarray | DeviceTensor) or device_of(value) == device:
             return value
-        copy = self._empty_like(value, device)
+        copy = self.empty(value.shape, value.dtype, device)
         self.copy_tensor(value, copy, queue_id)
         return copy
 
-    def plan(self, source: Device, target: Device) -> Callable[[Any], Any]:
-        """A function that moves values between two devices. Fails now if no provider can."""
-        self._route(source, target)
-        return lambda value: self.to_device(value, target)
-
-    def sync(self, device: Device) -> None:
-        """Waits until a device has finished all that was asked of it."""
-        for provider in self._owners(device):
-            provider.sync()
-
-    def _copy(self, hop: _Hop, src: Tensor, dst: Tensor, queue_id: int) -> Tensor:
-        for producer in self._owners(device_of(src)):
-            if producer is not hop.copier or queue_id != 0:
-                producer.sync()
-        hop.copier.copy_tensor(np.asarray(src, order="C") if isinstance(src, np.ndarray) else src, dst, queue_id)
-        if self._owners(hop.target) != [hop.copier]:
-            hop.copier.sync()
-        return dst
-
-    def _owners(self, device: Device) -> list[Copier]:
-        return [provider for provider in self._providers if provider.device == device != CPU]
-
-    def _route(self, source: Device, target: Device) -> list[_Hop]:
-        if (source, target) not in self._routes:
-            direct = [self._hop(source, target)]
-            hops = (
-                direct if all(direct) or CPU in (source, target) else [self._hop(source, CPU), self._hop(CPU, target)]
-            )
-            if not all(hops):
-                raise Fail(f"no provider of this session can copy a tensor from {source} to {target}")
-            self._routes[source, target] = [hop for hop in hops if hop]
-        return self._routes[source, target]
-
-    def _hop(self, source: Device, target: Device) -> _Hop | None:
-        return next((_Hop(provider, target) for provider in self._providers if provider.can_copy(source, target)), None)
-
-    def _empty_like(self, tensor: Tensor, device: Device) -> Tensor:
+    def empty(self, shape: Sequence[int], dtype: DType, device: Device) -> Tensor:
+        """An uninitialised tensor from the first provider that has an allocator for `device`."""
         if device == CPU:
-            return np.empty(tensor.shape, tensor.dtype)
+            return np.empty(shape, dtype)
         for provider in self._providers:
             if allocator := provider.allocator_on(device):
-                empty: Tensor = allocator.empty(tensor.shape, tensor.dtype)
-                return empty
+                tensor: Tensor = allocator.empty(shape, dtype)
+                return tensor
         raise Fail(f"no provider of this session has an allocator for {device}")
+
+    def last_stop(self, source: Device, target: Device) -> Device:
+        """From where a value reaches `target`: `source` or else the CPU. Fails if no provider can bring it there."""
+        if CPU not in (source, target) and self._copier(source, target) is None:
+            self._require_copier(source, CPU)
+            source = CPU
+        self._require_copier(source, target)
+        return source
+
+    def is_shared(self, device: Device) -> bool:
+        """Whether several providers, each with queues of its own, work on a device."""
+        return len(self._owners.get(device, ())) > 1
+
+    def sync(self, device: Device | None = None) -> None:
+        """Waits until a device, or every device, has finished all that was asked of it."""
+        for provider in self._providers:
+            if provider.device != CPU and device in (None, provider.device):
+                provider.sync()
+
+    def _copier(self, source: Device, target: Device) -> Copier | None:
+        if (source, target) not in self._copiers:
+            able = (provider for provider in self._providers if provider.can_copy(source, target))
+            self._copiers[source, target] = next(able, None)
+        return self._copiers[source, target]
+
+    def _require_copier(self, source: Device, target: Device) -> Copier:
+        copier = self._copier(source, target)
+        if copier is None:
+            raise Fail(f"no provider of this session can copy a tensor from {source} to {target}: see 'copy_tensor'")
+        return copier
