@@ -3,7 +3,9 @@
 import numpy as np
 
 from ort_host.sdk import Array, InvalidArgument, normalize_axis
+from ort_host_cpu.kernels.casts import cast
 from ort_host_cpu.operands import check_indices
+from ort_host_cpu.precision import is_integer, widen
 from ort_host_cpu.registry import kernels
 
 _REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -108,11 +110,34 @@ def _check_updates(updates: Array, shape: tuple[int, ...]) -> None:
 
 
 def _scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
-    updated = x.copy()
+    if not index:
+        # With no coordinates, each update is for the whole tensor.
+        whole = np.zeros(updates.shape[: updates.ndim - x.ndim], np.int64)
+        return _scatter(x[None], (whole,), updates, reduction)[0, ...]
     if reduction == "none":
+        updated = x.copy()
         updated[(*index, ...)] = updates
-    elif reduction in _REDUCTIONS:
-        _REDUCTIONS[reduction].at(updated, index, updates)
-    else:
-        raise InvalidArgument(f"reduction must be 'none', 'add', 'mul', 'max' or 'min', not '{reduction}'")
-    return updated
+        return updated
+    if reduction == "mean":
+        return _scatter_mean(x, index, updates)
+    if reduction not in _REDUCTIONS:
+        raise InvalidArgument(f"reduction must be 'none', 'add', 'mul', 'max', 'min' or 'mean', not '{reduction}'")
+    updated = widen(x).copy()
+    _REDUCTIONS[reduction].at(updated, index, widen(updates))
+    return updated.astype(x.dtype, copy=False)
+
+
+def _scatter_mean(x: Array, index: tuple[Array, ...], updates: Array) -> Array:
+    """Each term is divided before the sum, which may not fit the type even though the mean does."""
+    if x.dtype.kind in "bcO":
+        raise InvalidArgument(f"the reduction 'mean' cannot take {x.dtype}")
+    wide = np.dtype(f"{x.dtype.kind}8" if is_integer(x) else np.float64)
+    counts = np.ones(x.shape, wide)
+    np.add.at(counts, index, wide.type(1))
+    if not is_integer(x):
+        return cast(_scatter(x.astype(wide) / counts, index, updates.astype(wide) / counts[index], "add"), x.dtype)
+    quotients, remainders = (
+        _scatter(own, index, added, "add")
+        for own, added in zip(np.divmod(x, counts), np.divmod(updates, counts[index]), strict=True)
+    )
+    return cast(quotients + remainders // counts, x.dtype)

@@ -1,0 +1,1 @@
+"""Checks that any provider can be put through."""

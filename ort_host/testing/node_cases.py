@@ -1,0 +1,117 @@
+"""The node tests that onnx ships, and a stricter judge than onnx's own runner."""
+
+import pickle
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from ort_host.sdk import Array, DiskCache
+from ort_host.session.options import SessionOptions
+from ort_host.session.selection import ProviderChoice
+from ort_host.session.session import InferenceSession
+
+
+@dataclass(frozen=True, repr=False)
+class NodeCase:
+    """A small model, and for each of its runs the feeds and the outputs that are due."""
+
+    name: str
+    model: onnx.ModelProto
+    runs: Sequence[tuple[Mapping[str, Any], Sequence[Any]]]
+    rtol: float
+    atol: float
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def open(self, providers: Sequence[ProviderChoice], options: SessionOptions | None = None) -> InferenceSession:
+        return InferenceSession(self.model, options, providers)
+
+    def check(self, session: InferenceSession) -> None:
+        """Raises AssertionError if an output is wrong."""
+        for feeds, expected in self.runs:
+            actual = session.run(None, feeds)
+            for output, found, due in zip(self.model.graph.output, actual, expected, strict=True):
+                assert_same(found, due, self.rtol, self.atol, f"output '{output.name}'")
+
+
+@cache
+def load_node_cases() -> Sequence[NodeCase]:
+    """Every case, with read-only arrays. onnx takes seconds to generate them, so they are kept in the cache folder."""
+    store, key = DiskCache("node-cases"), f"onnx {onnx.__version__}, numpy {np.__version__}"
+    pickled = store.get(key)
+    if pickled is None:
+        pickled = pickle.dumps(_generate())
+        store.put(key, pickled)
+    return tuple(map(_read_case, pickle.loads(pickled)))
+
+
+def count_nodes(session: InferenceSession) -> Counter[str]:
+    """How many nodes each provider took."""
+    parts = session.get_provider_graph_assignment_info()
+    return Counter(part.ep_name for part in parts for _ in part.get_nodes())
+
+
+def assert_same(actual: Any, expected: Any, rtol: float, atol: float, what: str = "the value") -> None:
+    """Kinds, lengths, dtypes and shapes must be equal. Only floats have a tolerance, and NaN equals NaN."""
+    if type(actual) is not type(expected):
+        raise AssertionError(f"{what} is {type(actual).__name__}, not {type(expected).__name__}")
+    if isinstance(expected, list):
+        if len(actual) != len(expected):
+            raise AssertionError(f"{what} has {len(actual)} items, not {len(expected)}")
+        for position, (found, due) in enumerate(zip(actual, expected, strict=True)):
+            assert_same(found, due, rtol, atol, f"item {position} of {what}")
+    elif expected is not None:
+        _assert_same_tensor(actual, expected, rtol, atol, what)
+
+
+def _assert_same_tensor(actual: Array, expected: Array, rtol: float, atol: float, what: str) -> None:
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        raise AssertionError(f"{what} is {actual.dtype}{[*actual.shape]}, not {expected.dtype}{[*expected.shape]}")
+    if expected.dtype.kind in "biuO":
+        np.testing.assert_array_equal(actual, expected, err_msg=what)
+        return
+    if expected.dtype.name == "bfloat16":
+        # As in onnx's runner: the usual tolerance is less than the step between two bfloat16 values.
+        rtol = max(rtol, 2**-6)
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    np.testing.assert_allclose(actual.astype(wide), expected.astype(wide), rtol, atol, err_msg=what)
+
+
+def _generate() -> list[Any]:
+    from onnx.backend.test.loader import load_model_tests
+
+    # The generators overflow on purpose, and seed NumPy's global stream.
+    state = np.random.get_state()
+    with warnings.catch_warnings(action="ignore"):
+        cases = load_model_tests(kind="node")
+    np.random.set_state(state)
+    return cases
+
+
+def _read_case(case: Any) -> NodeCase:
+    names = [value.name for value in case.model.graph.input]
+    runs = [
+        (dict(zip(names, map(_read_value, inputs), strict=True)), [*map(_read_value, outputs)])
+        for inputs, outputs in case.data_sets
+    ]
+    return NodeCase(case.name, case.model, runs, case.rtol, case.atol)
+
+
+def _read_value(value: Any) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, list):
+        return [*map(_read_value, value)]
+    array = numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+    if array.dtype.kind == "U":
+        array = array.astype(object)
+    array.flags.writeable = False
+    return array
