@@ -1,0 +1,96 @@
+"""Products of 8-bit matrices, fused with the conversions around them."""
+
+import numpy as np
+
+from ort_host.sdk import Array, Compute, InvalidArgument, Node, OpKernelInfo, ValueType
+from ort_host_cpu.kernels.microsoft.schemas import Types, operator, with_last_size
+from ort_host_cpu.kernels.quantization.exact import QuantizedMatrix, as_int32, per_column, rescale
+from ort_host_cpu.kernels.quantization.linear import dynamic_quantize_linear, encode, per_tensor
+from ort_host_cpu.kernels.quantization.prepared import prepared
+from ort_host_cpu.precision import widen
+
+
+def dynamic_product(a: Array, matrix: QuantizedMatrix, scale: Array) -> Array:
+    """Quantizes `a` to its own range and multiplies, giving float32."""
+    codes, a_scale, zero_point = dynamic_quantize_linear(a)
+    return rescale(matrix.multiply(codes, zero_point), a_scale * _scale(scale))
+
+
+def _scale(scale: Array) -> Array:
+    """These scales come from a Mul after the product, so they broadcast against the result."""
+    return widen(scale.reshape(()) if scale.size == 1 else scale)
+
+
+def _plus(y: Array, bias: Array | None) -> Array:
+    return y if bias is None else np.add(y, widen(bias), out=y)
+
+
+def _product_type(node: Node, inputs: Types) -> Types:
+    a, b, scale = inputs[:3]
+    if b.shape is None or len(b.shape) != 2:
+        return [ValueType(scale.dtype)]
+    return [with_last_size(ValueType(scale.dtype, a.shape), b.shape[1])]
+
+
+@operator("DynamicQuantizeMatMul", _product_type, factory=True)
+def dynamic_quantize_matmul(info: OpKernelInfo) -> Compute:
+    matrix = prepared(info, (1, 3), QuantizedMatrix)
+
+    def compute(a: Array, b: Array, scale: Array, zero_point: Array | None = None, bias: Array | None = None) -> Array:
+        return _plus(dynamic_product(a, matrix(b, zero_point), scale), bias)
+
+    return compute
+
+
+@operator("MatMulIntegerToFloat", _product_type, factory=True)
+def matmul_integer_to_float(info: OpKernelInfo) -> Compute:
+    matrix = prepared(info, (1, 5), QuantizedMatrix)
+
+    def compute(
+        a: Array,
+        b: Array,
+        a_scale: Array,
+        b_scale: Array,
+        a_zero_point: Array | None = None,
+        b_zero_point: Array | None = None,
+        bias: Array | None = None,
+    ) -> Array:
+        y = rescale(matrix(b, b_zero_point).multiply(a, a_zero_point), _scale(a_scale) * _scale(b_scale))
+        return _plus(y, bias).astype(a_scale.dtype, copy=False)
+
+    return compute
+
+
+def _qgemm_type(node: Node, inputs: Types) -> Types:
+    return [ValueType(inputs[8].dtype if any(node.inputs[8:]) else np.dtype(np.float32), (None, None))]
+
+
+@operator("QGemm", _qgemm_type, factory=True)
+def qgemm(info: OpKernelInfo, *, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Compute:
+    matrix = prepared(info, (3, 5), lambda b, zero_point: QuantizedMatrix(b.T if transB else b, zero_point))
+
+    def compute(
+        a: Array,
+        a_scale: Array,
+        a_zero_point: Array | None,
+        b: Array,
+        b_scale: Array,
+        b_zero_point: Array | None = None,
+        c: Array | None = None,
+        y_scale: Array | None = None,
+        y_zero_point: Array | None = None,
+    ) -> Array:
+        right = matrix(b, b_zero_point)
+        if a.ndim != 2 or len(right.shape) != 2:
+            raise InvalidArgument(f"A and B must be matrices, not of ranks {a.ndim} and {len(right.shape)}")
+        sums = as_int32(right.multiply(a.T if transA else a, a_zero_point))
+        if c is not None:
+            sums += c
+        factor = alpha * per_tensor(a_scale) * per_column(b_scale, right.shape)
+        if y_scale is None and y_zero_point is None:
+            return rescale(sums, factor)
+        if y_scale is None or y_zero_point is None:
+            raise InvalidArgument("y_scale and y_zero_point must be given together")
+        return encode(rescale(sums, factor / per_tensor(y_scale)), per_tensor(y_zero_point), y_zero_point.dtype)
+
+    return compute
