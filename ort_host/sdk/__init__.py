@@ -12,6 +12,7 @@ from ort_host.graph.geometry import (
     windows,
 )
 from ort_host.graph.ir import Graph, Node
+from ort_host.graph.resizing import ResizedAxis, Sampling, axis_sampling, cubic_weights, resized_axes
 from ort_host.graph.schemas import OperatorSchema
 from ort_host.graph.scores import Scoring
 from ort_host.graph.trees import TreeEnsemble
@@ -81,15 +82,19 @@ __all__ = [
     "NodeComputeInfo",
     "OpKernelInfo",
     "OperatorSchema",
+    "ResizedAxis",
     "Run",
     "Scoring",
+    "Sampling",
     "SessionContext",
     "Tensor",
     "TreeEnsemble",
     "ValueType",
     "Window",
+    "axis_sampling",
     "cache_directory",
     "create_supported_partitions",
+    "cubic_weights",
     "current_run",
     "default_thread_count",
     "hookimpl",
@@ -100,6 +105,7 @@ __all__ = [
     "numpy_dtype",
     "random_generator",
     "reshaped",
+    "resized_axes",
     "slice_span",
     "split_sizes",
     "transposed_windows",
