@@ -1,0 +1,86 @@
+"""Operators that select, fill in and scale numeric features."""
+
+import math
+
+import numpy as np
+
+from ort_host.sdk import Array, Compute, InvalidArgument, OpKernelInfo
+from ort_host_cpu.kernels.ml.samples import as_floats, as_rows
+from ort_host_cpu.registry import ML, kernels
+
+
+@kernels.op("ArrayFeatureExtractor", since=1, domain=ML)
+def array_feature_extractor(x: Array, indices: Array) -> Array:
+    if not x.ndim:
+        raise InvalidArgument("the input is a scalar, which has no features to select")
+    outside = indices[(indices < 0) | (indices >= x.shape[-1])]
+    if outside.size:
+        raise InvalidArgument(f"index {outside[0]} is out of range for {x.shape[-1]} features")
+    return np.atleast_2d(x).take(indices.ravel(), axis=-1)
+
+
+@kernels.op("FeatureVectorizer", since=1, domain=ML)
+def feature_vectorizer(*inputs: Array, inputdimensions: tuple[int, ...]) -> Array:
+    if len(inputdimensions) != len(inputs) or min(inputdimensions) < 0:
+        raise InvalidArgument(f"inputdimensions is {list(inputdimensions)}, but needs {len(inputs)} widths")
+    blocks = []
+    for x, width in zip(map(np.atleast_2d, inputs), inputdimensions, strict=True):
+        rows = x.reshape(len(x), math.prod(x.shape[1:]))[:, :width]
+        blocks.append(np.pad(rows, [(0, 0), (0, width - rows.shape[1])]))
+    return np.concatenate(blocks, axis=1, dtype=np.float32)
+
+
+@kernels.op("Binarizer", since=1, domain=ML)
+def binarizer(x: Array, *, threshold: float) -> Array:
+    return (x > threshold).astype(x.dtype)
+
+
+@kernels.factory("Imputer", since=1, domain=ML)
+def imputer(
+    info: OpKernelInfo,
+    *,
+    replaced_value_float: float,
+    replaced_value_int64: int,
+    imputed_value_floats: tuple[float, ...] = (),
+    imputed_value_int64s: tuple[int, ...] = (),
+) -> Compute:
+    if bool(imputed_value_floats) == bool(imputed_value_int64s):
+        raise InvalidArgument("give either imputed_value_floats or imputed_value_int64s")
+    replaced = replaced_value_float if imputed_value_floats else replaced_value_int64
+    imputed = np.array(imputed_value_floats or imputed_value_int64s)
+
+    def impute(x: Array) -> Array:
+        if x.dtype.kind != imputed.dtype.kind:
+            raise InvalidArgument(f"the input is {x.dtype}, so the imputed values must be of that kind too")
+        # Like onnxruntime, use the first value throughout unless there is one for each feature.
+        values = imputed if x.shape[-1:] == imputed.shape else imputed[0]
+        return np.where(np.isnan(x) if math.isnan(replaced) else x == replaced, values.astype(x.dtype), x)
+
+    return impute
+
+
+@kernels.factory("Scaler", since=1, domain=ML)
+def scaler(info: OpKernelInfo, *, offset: tuple[float, ...] = (0,), scale: tuple[float, ...] = (1,)) -> Compute:
+    offsets, scales = np.array(offset, np.float32).squeeze(), np.array(scale, np.float32).squeeze()
+
+    def rescale(x: Array) -> Array:
+        for name, values in (("offset", offsets), ("scale", scales)):
+            if values.shape not in ((), x.shape[-1:]):
+                raise InvalidArgument(f"{name} has {values.size} entries, which do not fit an input of shape {x.shape}")
+        return np.asarray((as_floats(x) - offsets) * scales, np.float32)
+
+    return rescale
+
+
+@kernels.op("Normalizer", since=1, domain=ML)
+def normalizer(x: Array, *, norm: str) -> Array:
+    rows = as_floats(as_rows(x))
+    if norm == "MAX":
+        sizes = rows.max(axis=1, keepdims=True, initial=-np.inf)
+    elif norm == "L1":
+        sizes = np.abs(rows).sum(axis=1, keepdims=True)
+    elif norm == "L2":
+        sizes = np.sqrt(np.square(rows, dtype=np.float64).sum(axis=1, keepdims=True))
+    else:
+        raise InvalidArgument(f"norm is {norm!r}, but must be one of MAX, L1, L2")
+    return np.asarray(rows / np.where(sizes == 0, 1, sizes), np.float32).reshape(x.shape)

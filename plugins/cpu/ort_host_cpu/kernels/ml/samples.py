@@ -1,0 +1,30 @@
+"""The input that these operators share: a matrix with a row for each sample, or one sample as a vector."""
+
+import numpy as np
+
+from ort_host.sdk import Array, InvalidArgument
+
+
+def as_rows(x: Array) -> Array:
+    if x.ndim not in (1, 2):
+        raise InvalidArgument(f"the input must be one sample or a matrix of samples, but has shape {x.shape}")
+    return np.atleast_2d(x)
+
+
+def as_floats(x: Array) -> Array:
+    """float64 keeps its precision, and every other type becomes float32."""
+    return x if x.dtype == np.float64 else x.astype(np.float32, copy=False)
+
+
+def dot_products(rows: Array, vectors: Array) -> Array:
+    """The product of each row with each vector."""
+    if rows.shape[1] != vectors.shape[1]:
+        raise InvalidArgument(f"the input has {rows.shape[1]} features, but the model takes {vectors.shape[1]}")
+    products: Array = as_floats(rows) @ vectors.T
+    return products
+
+
+def as_matrix(values: tuple[float, ...], rows: int, attribute: str) -> Array:
+    if rows < 1 or not values or len(values) % rows:
+        raise InvalidArgument(f"{attribute} has {len(values)} entries, which do not make {rows} rows of equal length")
+    return np.array(values, np.float32).reshape(rows, -1)
