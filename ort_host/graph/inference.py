@@ -1,19 +1,23 @@
-"""Works out the type of each value, one node at a time, so that plugins' operators take part."""
+"""Works out the type of each value, one node at a time, so that plugins' operators take part.
+
+Element types follow from the model's inputs alone, and kernels are held to them. What a model declares for any
+other value may be wrong, so it is only used as a hint at a shape that inference does not find.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from onnx import checker, helper, numpy_helper, shape_inference
 
-from ort_host.errors import InvalidGraph
-from ort_host.graph.export import node_to_proto
+from ort_host.errors import Error, InvalidGraph
 from ort_host.graph.ir import Graph, Node
 from ort_host.graph.schemas import StandardSchema
-from ort_host.graph.types import UNKNOWN, ValueType, type_from_proto, type_to_proto, without_shape
+from ort_host.graph.standard_inference import infer_standard, type_parameter
+from ort_host.graph.types import UNKNOWN, ValueType, without_shape
 
-# Constants up to this size may be shapes, axes or bounds, which inference can use.
-_SMALL = 64
+__all__ = ["infer_node", "infer_outputs", "infer_types", "type_parameter"]
+
+_FIRST_SCAN_WITHOUT_LENGTHS = 9
 
 
 def infer_types(graph: Graph) -> None:
@@ -22,76 +26,48 @@ def infer_types(graph: Graph) -> None:
     types.update({name: graph.model.declared_types.get(name, UNKNOWN) for name in graph.inputs})
     for node in graph.nodes:
         infer_node(graph, node)
-    _type_constants(graph, graph.outputs)
+    _types_of(graph, graph.outputs)
 
 
 def infer_node(graph: Graph, node: Node) -> None:
-    """Fills in the types of one node's outputs. What cannot be inferred is taken from the model's declarations."""
-    _type_constants(graph, node.inputs)
-    inputs = [graph.model.types.get(name, UNKNOWN) for name in node.inputs]
+    """Fills in the types of one node's outputs."""
+    _assign(graph, node.outputs, infer_outputs(graph, node))
+
+
+def infer_outputs(graph: Graph, node: Node) -> Sequence[ValueType]:
+    """A type for each of a node's outputs, from the types of its inputs."""
+    inputs = _types_of(graph, node.inputs)
     inferred: Sequence[ValueType] = ()
     if node.subgraphs:
         inferred = _infer_control_flow(graph, node, inputs)
     elif isinstance(node.schema, StandardSchema):
-        _check_input_types(node, node.schema, inputs)
-        inferred = _infer_standard(graph, node, node.schema, inputs)
+        inferred = infer_standard(graph, node, node.schema, inputs)
     elif node.schema and node.schema.infer:
-        inferred = node.schema.infer(node, inputs)
-    _assign(graph, node.outputs, inferred)
+        try:
+            inferred = node.schema.infer(node, inputs)
+        except Error:
+            raise
+        except Exception as error:
+            raise InvalidGraph(f"{node} does not fit the type rule of its operator: {error!r}") from error
+    return [*inferred, *[UNKNOWN] * len(node.outputs)][: len(node.outputs)]
 
 
-def type_parameter(parameters: Sequence[str], position: int) -> str | None:
-    return parameters[min(position, len(parameters) - 1)] if parameters else None
-
-
-def _type_constants(graph: Graph, names: Sequence[str]) -> None:
+def _types_of(graph: Graph, names: Sequence[str]) -> list[ValueType]:
+    types = graph.model.types
     for name in names:
-        if name in graph.constants and name not in graph.model.types:
+        if name not in types and name in graph.constants:
             graph.set_constant(name, graph.constants[name])
+    return [types.get(name, UNKNOWN) for name in names]
 
 
 def _assign(graph: Graph, names: Sequence[str], inferred: Sequence[ValueType]) -> None:
     for position, name in enumerate(names):
         found = inferred[position] if position < len(inferred) else UNKNOWN
-        declared = graph.model.declared_types.get(name, UNKNOWN)
-        if not found.is_known:
-            found = declared
-        elif found.kind == declared.kind and found.shape is None:
+        declared = graph.model.declared_types.get(name)
+        if declared and found.kind == declared.kind and found.shape is None:
             found = replace(found, shape=declared.shape)
         if name:
             graph.model.types[name] = found
-
-
-def _check_input_types(node: Node, schema: StandardSchema, inputs: Sequence[ValueType]) -> None:
-    for position, (name, value_type) in enumerate(zip(node.inputs, inputs, strict=True)):
-        parameter = type_parameter(schema.inputs, position)
-        if parameter is None or not value_type.is_known or value_type.kind == "map":
-            continue
-        if str(value_type) not in schema.allowed_types[parameter]:
-            raise InvalidGraph(f"{node}: opset {node.opset} does not allow {value_type} for its input '{name}'")
-
-
-def _infer_standard(
-    graph: Graph, node: Node, schema: StandardSchema, inputs: Sequence[ValueType]
-) -> Sequence[ValueType]:
-    proto = node_to_proto(node)
-    named = {name: value_type for name, value_type in zip(node.inputs, inputs, strict=True) if name}
-    constants = {name: graph.constants[name] for name in named if name in graph.constants}
-    data = {name: numpy_helper.from_array(array) for name, array in constants.items() if array.size <= _SMALL}
-    opsets = [helper.make_opsetid(node.domain, node.opset)]
-    # A shape that does not fit may be a wrong hint, or lie in a branch that never runs. The kernel will tell.
-    for attempt in (named, {name: without_shape(value_type) for name, value_type in named.items()}):
-        types = {name: type_to_proto(value_type) for name, value_type in attempt.items()}
-        try:
-            found = shape_inference.infer_node_outputs(schema.definition, proto, types, data, opset_imports=opsets)
-        except checker.ValidationError as error:
-            if all(value_type.is_known for value_type in named.values()):
-                raise InvalidGraph(f"{node}: {str(error).splitlines()[0]}") from error
-        except (shape_inference.InferenceError, ValueError, RuntimeError, IndexError):
-            continue
-        else:
-            return [type_from_proto(found[name]) if name in found else UNKNOWN for name in node.outputs]
-    return ()
 
 
 def _infer_control_flow(graph: Graph, node: Node, inputs: Sequence[ValueType]) -> Sequence[ValueType]:
@@ -100,18 +76,32 @@ def _infer_control_flow(graph: Graph, node: Node, inputs: Sequence[ValueType]) -
     operator = "" if node.domain else node.op_type
     fed = {
         "Loop": [ValueType(np.dtype(np.int64), ()), ValueType(np.dtype(bool)), *loose[2:]],
-        "Scan": loose[1:] if node.version < 9 else loose,
+        "Scan": loose[1:] if node.version < _FIRST_SCAN_WITHOUT_LENGTHS else loose,
+        "SequenceMap": [value_type.element or value_type for value_type in loose],
     }
-    results = []
-    for body in node.subgraphs.values():
-        _assign(graph, body.inputs, fed.get(operator, ()))
-        for inner in body.nodes:
-            infer_node(body, inner)
-        _type_constants(body, body.outputs)
-        results.append([graph.model.types.get(name, UNKNOWN) for name in body.outputs])
-    if operator == "If":
-        return [
-            one if one == other else without_shape(one) for one, other in zip(results[0], results[-1], strict=False)
-        ]
-    skipped = {"Loop": 1, "Scan": 0}.get(operator)
-    return () if skipped is None else [without_shape(value_type) for value_type in results[0][skipped:]]
+    results = [_infer_body(body, fed.get(operator, ())) for body in node.subgraphs.values()]
+    match operator:
+        case "If":
+            return [_either(node, one, other) for one, other in zip(results[0], results[-1], strict=False)]
+        case "Loop" | "Scan":
+            return [without_shape(value_type) for value_type in results[0][1 if operator == "Loop" else 0 :]]
+        case "SequenceMap":
+            return [ValueType(kind="seq", element=without_shape(value_type)) for value_type in results[0]]
+    return ()
+
+
+def _infer_body(body: Graph, inputs: Sequence[ValueType]) -> list[ValueType]:
+    _assign(body, body.inputs, inputs)
+    for node in body.nodes:
+        infer_node(body, node)
+    return _types_of(body, body.outputs)
+
+
+def _either(node: Node, one: ValueType, other: ValueType) -> ValueType:
+    if one == other:
+        return one
+    if not (one.is_known and other.is_known):
+        return without_shape(one if one.is_known else other)
+    if one.kind == other.kind and str(one) != str(other):
+        raise InvalidGraph(f"{node}: one branch returns {one} where the other returns {other}")
+    return without_shape(other if other.kind == "optional" else one)

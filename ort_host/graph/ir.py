@@ -6,7 +6,7 @@ reuse. So a graph shares its tables of types and constants with its subgraphs, a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
@@ -98,7 +98,7 @@ class Constants(MutableMapping[str, Array]):
 
 @dataclass(eq=False, repr=False)
 class Model:
-    """What all graphs of one model share."""
+    """What all graphs of one model share. `checked_inputs` are those whose shapes every run checks."""
 
     opsets: dict[str, int]
     ir_version: int
@@ -108,6 +108,8 @@ class Model:
     types: dict[str, ValueType] = field(default_factory=dict)
     declared_types: dict[str, ValueType] = field(default_factory=dict)
     input_defaults: Constants = field(default_factory=Constants)
+    checked_inputs: set[str] = field(default_factory=set)
+    inferred_calls: dict[Hashable, Sequence[ValueType]] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)
     _suffixes: Iterator[int] = field(default_factory=count)
 

@@ -73,6 +73,7 @@ def _read(proto: ModelProto, schemas: Schemas, tensors: TensorReader, path: Path
     location = None if path is None else str(path)
     model = Model(read_opsets(proto.opset_import), proto.ir_version, schemas, location, _fingerprint(proto, location))
     graph = GraphReader(model, Constants(), tensors, proto.functions).read(proto.graph)
+    model.checked_inputs.update(name for name in graph.inputs if name not in model.input_defaults)
     metadata = ModelMetadata(
         proto.producer_name,
         proto.graph.name,

@@ -14,6 +14,7 @@ from ort_host.graph.ir import Constants, Graph, Model, Node
 from ort_host.graph.schemas import NEWEST_OPSETS
 from ort_host.graph.tensors import TensorReader
 from ort_host.graph.types import Array, type_from_proto
+from ort_host.graph.validation import validate
 
 MAX_NESTING = 32
 MAX_INLINED_NODES = 1_000_000
@@ -105,7 +106,9 @@ class GraphReader:
         if (domain, node.op_type) == ("", "Constant"):
             self._constants[node.outputs[0]] = _constant_value(node)
             return []
-        return [self._model.bind(node)]
+        node = self._model.bind(node)
+        validate(node)
+        return [node]
 
     def _attributes(self, protos: Iterable[AttributeProto], scope: _Scope) -> dict[str, Any]:
         attributes = {}
@@ -139,6 +142,8 @@ class GraphReader:
             f"{call.name or call.op_type}/",
             _deeper(outer),
         )
+        for domain, opset in scope.opsets.items():
+            self._model.opsets.setdefault(domain, opset)
         results = [(formal, actual) for formal, actual in zip(function.output, call.outputs, strict=False) if actual]
         nodes = self._nodes(function.node, scope, dict(results))
         for formal, actual in results:

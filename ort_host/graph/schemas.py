@@ -39,12 +39,25 @@ class OperatorSchema:
     deterministic: bool = True
 
 
+@dataclass(frozen=True)
+class Arity:
+    """How many inputs or outputs an operator has, and the positions at which one must be named."""
+
+    least: int
+    most: int
+    required: Sequence[int]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StandardSchema(OperatorSchema):
     """An operator that the onnx package defines."""
 
     definition: Any  # An onnx.defs.OpSchema, whose type stubs lack half of it.
     allowed_types: Mapping[str, frozenset[str]]
+    input_counts: Arity
+    output_counts: Arity
+    attribute_kinds: Mapping[str, str]
+    required_attributes: Sequence[str]
 
 
 class Schemas:
@@ -80,4 +93,13 @@ def _standard_schema(domain: str, op_type: str, opset: int) -> StandardSchema:
         deterministic=not op_type.startswith(_RANDOM),
         definition=definition,
         allowed_types={formal.type_str: frozenset(formal.types) for formal in definition.inputs},
+        input_counts=Arity(definition.min_input, definition.max_input, _required(definition.inputs)),
+        output_counts=Arity(definition.min_output, definition.max_output, _required(definition.outputs)),
+        attribute_kinds={name: attribute.type.name for name, attribute in definition.attributes.items()},
+        required_attributes=[name for name, attribute in definition.attributes.items() if attribute.required],
     )
+
+
+def _required(formals: Sequence[Any]) -> list[int]:
+    single = defs.OpSchema.FormalParameterOption.Single
+    return [position for position, formal in enumerate(formals) if formal.option == single]

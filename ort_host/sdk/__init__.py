@@ -12,6 +12,8 @@ from ort_host.graph.geometry import (
     windows,
 )
 from ort_host.graph.ir import Graph, Node
+from ort_host.graph.patterns.gelu import find_gelus
+from ort_host.graph.patterns.normalization import find_norms
 from ort_host.graph.resizing import ResizedAxis, Sampling, axis_sampling, cubic_weights, resized_axes
 from ort_host.graph.schemas import OperatorSchema
 from ort_host.graph.scores import Scoring
@@ -97,6 +99,8 @@ __all__ = [
     "cubic_weights",
     "current_run",
     "default_thread_count",
+    "find_gelus",
+    "find_norms",
     "hookimpl",
     "kernel_capabilities",
     "make_compute_capability",

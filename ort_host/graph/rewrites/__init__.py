@@ -1,16 +1,29 @@
-"""Rewrites that pay off for every provider. None changes a result beyond rounding."""
+"""Rewrites that pay off for every provider. None changes a result beyond rounding, or its type or shape."""
 
 from ort_host.graph.ir import Graph
-from ort_host.graph.rewrites.constant_folding import Evaluate, fold_constants
+from ort_host.graph.rewrites.branches import inline_constant_if
+from ort_host.graph.rewrites.constant_folding import ConstantFolder, Evaluate
 from ort_host.graph.rewrites.dead_nodes import remove_dead_nodes
+from ort_host.graph.rewrites.fusions import fuse_spelled_operators
+from ort_host.graph.rewrites.identities import IdentityFinder
+from ort_host.graph.rewrites.subexpressions import SubexpressionMerger
+from ort_host.graph.rewrites.sweep import sweep
+from ort_host.graph.rewrites.weight_folding import fold_into_weights
 
 __all__ = ["optimize"]
+
+_BASIC, _EXTENDED = 1, 2
 
 
 def optimize(graph: Graph, level: int, evaluate: Evaluate) -> None:
     """Applies the rewrites of a `GraphOptimizationLevel` to a typed top graph and its subgraphs."""
-    if level == 0:
+    if level < _BASIC:
         return
     remove_dead_nodes(graph)
-    fold_constants(graph, evaluate)
+    sweep(graph, [inline_constant_if, IdentityFinder(graph), SubexpressionMerger(), ConstantFolder(graph, evaluate)])
+    remove_dead_nodes(graph)
+    # Fusions come first, because folding a GELU's last factor into the next weights would hide the GELU.
+    if level >= _EXTENDED:
+        fuse_spelled_operators(graph)
+    fold_into_weights(graph)
     remove_dead_nodes(graph)

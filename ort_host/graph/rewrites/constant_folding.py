@@ -1,4 +1,8 @@
-"""Computes once what depends on constants alone."""
+"""Computes once what depends on constants alone.
+
+Requires a provider that can evaluate a node; without one, or if the node fails, it is left for the run.
+Ensures that nothing random is folded, and that a result is sized before it is computed.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,47 +11,61 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ort_host.errors import Error
-from ort_host.graph.inference import infer_node
+from ort_host.graph.inference import infer_outputs
 from ort_host.graph.ir import Graph, Node
+from ort_host.graph.types import ValueType
 
 Evaluate: TypeAlias = Callable[[Graph], Sequence[Any]]
 
-# A result may be this large, or as large as its operands would be in float32.
+# The limit for a result with more elements than its largest operand.
 MAX_FOLDED_BYTES = 64 << 20
+# All results together may take this much, and a multiple of the model's own constants.
+_TOTAL_BYTES = 256 << 20
+_TOTAL_PER_CONSTANT_BYTE = 16
+# The size of their results depends on the data, but is in proportion to it.
+_SELECTIONS = ("Compress", "NonZero", "Unique")
 
 
-def fold_constants(graph: Graph, evaluate: Evaluate) -> None:
-    kept = []
-    for node in graph.nodes:
-        for body in node.subgraphs.values():
-            fold_constants(body, evaluate)
-        if not _fold(graph, node, evaluate):
-            kept.append(node)
-    graph.nodes = kept
+class ConstantFolder:
+    def __init__(self, top: Graph, evaluate: Evaluate) -> None:
+        self._evaluate = evaluate
+        own_bytes = sum(array.nbytes for array in top.constants.values())
+        self._bytes_left = _TOTAL_BYTES + _TOTAL_PER_CONSTANT_BYTE * own_bytes
+
+    def __call__(self, graph: Graph, node: Node) -> list[Node] | None:
+        if node.subgraphs or not (node.schema and node.schema.deterministic):
+            return None
+        if not all(name in graph.constants for name in node.reads):
+            return None
+        outputs = [name for name in node.outputs if name]
+        try:
+            if not self._fits(graph, node):
+                return None
+            results = self._evaluate(graph.extract(node.name, [node], [], outputs))
+        except Error:
+            return None  # If the node ever runs, it fails again and says why.
+        if not all(isinstance(result, np.ndarray) for result in results):
+            return None
+        for name, result in zip(outputs, results, strict=True):
+            graph.set_constant(name, result)
+            self._bytes_left -= result.nbytes
+        return []
+
+    def _fits(self, graph: Graph, node: Node) -> bool:
+        largest = max((graph.constants[name].size for name in node.reads), default=0)
+        for name, result in zip(node.outputs, infer_outputs(graph, node), strict=True):
+            if not name:
+                continue
+            count = largest if node.op_type in _SELECTIONS else _element_count(result)
+            # Strings are left alone, because their number says nothing of their length.
+            if count is None or result.dtype is None or result.dtype == object:
+                return False
+            size = count * result.dtype.itemsize
+            if size > self._bytes_left or (count > largest and size > MAX_FOLDED_BYTES):
+                return False
+        return True
 
 
-def _fold(graph: Graph, node: Node, evaluate: Evaluate) -> bool:
-    if node.subgraphs or not (node.schema and node.schema.deterministic):
-        return False
-    if not all(name in graph.constants for name in node.reads):
-        return False
-    outputs = [name for name in node.outputs if name]
-    limit = max(MAX_FOLDED_BYTES, 4 * sum(graph.constants[name].size for name in node.reads))
-    infer_node(graph, node)
-    if any(_known_bytes(graph, name) > limit for name in outputs):
-        return False
-    try:
-        results = evaluate(graph.extract(node.name, [node], [], outputs))
-    except Error:
-        return False  # If the node ever runs, it fails again and says why.
-    if not all(isinstance(result, np.ndarray) and result.nbytes <= limit for result in results):
-        return False
-    for name, result in zip(outputs, results, strict=True):
-        graph.set_constant(name, result)
-    return True
-
-
-def _known_bytes(graph: Graph, name: str) -> int:
-    value_type = graph.model.types[name]
+def _element_count(value_type: ValueType) -> int | None:
     sizes = [size for size in value_type.shape or () if isinstance(size, int)]
-    return math.prod(sizes) * (1 if value_type.dtype is None else value_type.dtype.itemsize)
+    return math.prod(sizes) if value_type.shape is not None and len(sizes) == len(value_type.shape) else None

@@ -1,4 +1,7 @@
-"""Removes the nodes and constants on which no output depends."""
+"""Removes the nodes and constants on which no output depends.
+
+Requires nodes in topological order. Ensures that every node left leads to an output of its graph.
+"""
 
 from ort_host.graph.ir import Graph
 

@@ -1,0 +1,159 @@
+"""Folds BatchNormalization, and scales and shifts by constants, into a Conv, ConvTranspose, Gemm or MatMul.
+
+It takes those by channel that follow such a node, and those by one number that lead into a Conv.
+Requires constant weights in float32 or float64, and that nothing else reads the values in between.
+Ensures that no weight becomes infinite, and that no large weight is stored twice.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ort_host.graph.ir import Graph, Node
+from ort_host.graph.proofs import ProvenShapes
+from ort_host.graph.rewrites.affine import UNCHANGED, Affine, Channels, read_affine
+from ort_host.graph.rewrites.constant_folding import MAX_FOLDED_BYTES
+from ort_host.graph.rewrites.readers import Readers
+from ort_host.graph.types import Array
+from ort_host.graph.viewer import GraphViewer
+
+_MAX_DUPLICATED_BYTES = 64 << 10
+# A larger shift may be there to cancel an offset in the data, which must happen before products are rounded.
+_MAX_INPUT_SHIFT = 8
+
+
+def fold_into_weights(top: Graph) -> None:
+    readers = Readers(top)
+    for graph in top.walk():
+        _Folder(graph, readers).fold_followers()
+        _Folder(graph, readers).fold_leaders()
+
+
+class _Folder:
+    def __init__(self, graph: Graph, readers: Readers) -> None:
+        self._graph = graph
+        self._viewer = GraphViewer(graph)
+        self._shapes = ProvenShapes(self._viewer)
+        self._readers = readers
+        self._replacements: dict[Node, Sequence[Node]] = {}
+
+    def fold_followers(self) -> None:
+        for node in self._graph.nodes:
+            if self._has_constant_weights(node) and (channels := self._output_channels(node)):
+                chain, affine = self._followers(node, channels)
+                is_worthwhile = chain and (node.op_type != "MatMul" or len(chain) > 1 or not affine.shift.any())
+                if is_worthwhile:
+                    self._fold_output(node, chain, affine, channels)
+        self._commit()
+
+    def fold_leaders(self) -> None:
+        for node in self._graph.nodes:
+            if node.op_type == "Conv" and self._has_constant_weights(node) and self._output_channels(node):
+                chain, source, affine = self._leaders(node)
+                if chain:
+                    self._fold_input(node, chain, source, affine)
+        self._commit()
+
+    def _commit(self) -> None:
+        self._graph.nodes = [new for old in self._graph.nodes for new in self._replacements.get(old, [old])]
+
+    def _has_constant_weights(self, node: Node) -> bool:
+        if node.domain or node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+            return False
+        if not all(name in self._graph.constants for name in node.inputs[1:]):
+            return False
+        weights = self._graph.constants[node.inputs[1]]
+        return weights.dtype in (np.float32, np.float64) and weights.size > 0 and weights.ndim >= 2
+
+    def _output_channels(self, node: Node) -> Channels | None:
+        weights, *bias = (self._graph.constants[name] for name in node.inputs[1:])
+        if node.op_type == "MatMul":
+            result = self._shapes[node.outputs[0]]
+            return Channels(weights.shape[-1], -1, result.least_rank, are_second=result.rank == 2)
+        if node.op_type == "Gemm":
+            count = weights.shape[0 if node.attributes["transB"] else 1]
+            fits = all(found.shape[-1:] in ((), (1,), (count,)) for found in bias)
+            return Channels(count, -1, 2, are_second=True) if fits and weights.ndim == 2 else None
+        groups = node.attributes["group"]
+        count = weights.shape[0] if node.op_type == "Conv" else weights.shape[1] * groups
+        if groups < 1 or weights.shape[0] % groups or any(found.shape != (count,) for found in bias):
+            return None
+        return Channels(count, 1 - weights.ndim, weights.ndim, are_second=True)
+
+    def _followers(self, node: Node, channels: Channels) -> tuple[list[Node], Affine]:
+        chain, affine, value = [], UNCHANGED, node.outputs[0]
+        while self._readers[value] == 1 and (readers := self._viewer.consumers(value)):
+            step = read_affine(self._graph, readers[0], value, channels)
+            if step is None:
+                break
+            chain.append(readers[0])
+            affine, value = affine.then(step), readers[0].outputs[0]
+        return chain, affine
+
+    def _leaders(self, conv: Node) -> tuple[list[Node], str, Affine]:
+        # A constant with fewer axes than the Conv's input cannot be what gave that input its rank.
+        one_number = Channels(1, -1, self._graph.constants[conv.inputs[1]].ndim - 1)
+        is_padded = any(conv.attributes.get("pads", ())) or conv.attributes["auto_pad"].startswith("SAME")
+        chain, affine, value = [], UNCHANGED, conv.inputs[0]
+        while self._readers[value] == 1 and (node := self._viewer.producer(value)):
+            source = next((name for name in node.inputs if name not in self._graph.constants), "")
+            step = read_affine(self._graph, node, source, one_number)
+            if step is None or not abs(step.then(affine).shift.item()) <= (0 if is_padded else _MAX_INPUT_SHIFT):
+                break
+            chain.append(node)
+            affine, value = step.then(affine), source
+        return chain, value, affine
+
+    def _fold_output(self, node: Node, chain: list[Node], affine: Affine, channels: Channels) -> None:
+        weights, *given = (self._graph.constants[name] for name in node.inputs[1:])
+        scale = np.broadcast_to(affine.scale, channels.count)
+        bias = (given[0] * node.attributes.get("beta", 1.0) if given else 0) * scale + affine.shift
+        inputs = self._store(node, _spread(node, scale, weights), bias)
+        if inputs is None:
+            return
+        x, output = node.inputs[0], chain[-1].outputs[0]
+        if node.op_type != "MatMul":
+            attributes = {**node.attributes, "beta": 1.0} if node.op_type == "Gemm" else node.attributes
+            nodes = [replace(node, inputs=(x, *inputs), outputs=(output,), attributes=attributes)]
+        elif bias.any():
+            add = self._graph.make_node("Add", [node.outputs[0], inputs[1]], [output], name=chain[-1].name)
+            nodes = [replace(node, inputs=(x, inputs[0])), add]
+        else:
+            nodes = [replace(node, inputs=(x, inputs[0]), outputs=(output,))]
+        self._replacements |= {**dict.fromkeys(chain, ()), node: nodes}
+
+    def _fold_input(self, conv: Node, chain: list[Node], source: str, affine: Affine) -> None:
+        weights, *given = (self._graph.constants[name] for name in conv.inputs[1:])
+        totals = weights.reshape(len(weights), -1).sum(axis=1, dtype=np.float64)
+        if inputs := self._store(conv, affine.scale, (given[0] if given else 0) + totals * affine.shift):
+            self._replacements |= {**dict.fromkeys(chain, ()), conv: [replace(conv, inputs=(source, *inputs))]}
+
+    def _store(self, node: Node, factors: Array, bias: Array) -> tuple[str, str] | None:
+        """The names of the node's weights times `factors`, and of a new bias. None if they are not to be had."""
+        name = node.inputs[1]
+        weights = self._graph.constants[name]
+        bias = bias.astype(weights.dtype)
+        if not np.isfinite(bias).all():
+            return None
+        if (factors != 1).any():
+            if weights.nbytes > (MAX_FOLDED_BYTES if self._readers[name] == 1 else _MAX_DUPLICATED_BYTES):
+                return None
+            scaled = weights * factors.astype(weights.dtype)
+            if not np.isfinite(scaled).all():
+                return None
+            self._readers.remove([name])
+            name = self._graph.add_constant(name, scaled)
+            self._readers.add(name)
+        return name, self._graph.add_constant(f"{name}_bias", bias)
+
+
+def _spread(node: Node, scale: Array, weights: Array) -> Array:
+    """A factor for each output channel, shaped to multiply the node's weights."""
+    if node.op_type == "ConvTranspose":
+        groups = node.attributes["group"]
+        by_input = np.repeat(scale.reshape(groups, -1), len(weights) // groups, axis=0)
+        return by_input.reshape(weights.shape[:2] + (1,) * (weights.ndim - 2))
+    if node.op_type == "Conv" or node.attributes.get("transB"):
+        return scale.reshape((-1,) + (1,) * (weights.ndim - 1))
+    return scale

@@ -1,0 +1,87 @@
+"""The output types of a standard operator, from the rules that the onnx package holds for it."""
+
+from collections.abc import Sequence
+
+from onnx import checker, helper, numpy_helper, shape_inference
+
+from ort_host.errors import InvalidGraph
+from ort_host.graph.export import node_to_proto
+from ort_host.graph.ir import Graph, Node
+from ort_host.graph.schemas import StandardSchema
+from ort_host.graph.signatures import SMALL, array_signature, operator_signature
+from ort_host.graph.types import UNKNOWN, Array, ValueType, type_from_proto, type_to_proto, without_shape
+
+
+def infer_standard(
+    graph: Graph, node: Node, schema: StandardSchema, inputs: Sequence[ValueType]
+) -> Sequence[ValueType]:
+    """Models repeat their layers, so each kind of call is worked out once."""
+    constants = [graph.constants.get(name) for name in node.inputs]
+    data = [None if array is None or array.size > SMALL else array for array in constants]
+    operator = operator_signature(node)
+    if operator is None:
+        return _infer(node, schema, inputs, data)
+    values = [
+        bool(name) if array is None else array_signature(array) for name, array in zip(node.inputs, data, strict=True)
+    ]
+    key, known = (operator, *inputs, *values), graph.model.inferred_calls
+    if (found := known.get(key)) is None:
+        found = known[key] = _infer(node, schema, inputs, data)
+    return found
+
+
+def type_parameter(parameters: Sequence[str], position: int) -> str | None:
+    return parameters[min(position, len(parameters) - 1)] if parameters else None
+
+
+def _infer(
+    node: Node, schema: StandardSchema, inputs: Sequence[ValueType], data: Sequence[Array | None]
+) -> Sequence[ValueType]:
+    _check_input_types(node, schema, inputs)
+    found = _ask_onnx(node, schema, inputs, data)
+    return [
+        value_type if value_type.is_known else _by_type_parameter(schema, position, inputs)
+        for position, value_type in enumerate(found)
+    ]
+
+
+def _check_input_types(node: Node, schema: StandardSchema, inputs: Sequence[ValueType]) -> None:
+    for position, (name, value_type) in enumerate(zip(node.inputs, inputs, strict=True)):
+        parameter = type_parameter(schema.inputs, position)
+        if parameter is None or not value_type.is_known or value_type.kind == "map":
+            continue
+        if str(value_type) not in schema.allowed_types[parameter]:
+            raise InvalidGraph(f"{node}: opset {node.opset} does not allow {value_type} for its input '{name}'")
+
+
+def _by_type_parameter(schema: StandardSchema, position: int, inputs: Sequence[ValueType]) -> ValueType:
+    """The type of an input that shares an output's type parameter, for operators that have no rule."""
+    parameter = type_parameter(schema.outputs, position)
+    alike = (found for index, found in enumerate(inputs) if type_parameter(schema.inputs, index) == parameter)
+    is_uniform = all(formal.is_homogeneous for formal in schema.definition.outputs)
+    return next((without_shape(found) for found in alike if found.is_known and is_uniform), UNKNOWN)
+
+
+def _ask_onnx(
+    node: Node, schema: StandardSchema, inputs: Sequence[ValueType], data: Sequence[Array | None]
+) -> Sequence[ValueType]:
+    proto = node_to_proto(node)
+    named = {name: value_type for name, value_type in zip(node.inputs, inputs, strict=True) if name}
+    arrays = zip(node.inputs, data, strict=True)
+    tensors = {name: numpy_helper.from_array(array) for name, array in arrays if array is not None}
+    opsets = [helper.make_opsetid(node.domain, node.opset)]
+    # A shape that does not fit may be a wrong hint, or lie in a branch that never runs. The kernel will tell.
+    for use_shapes in (True, False):
+        types = {name: type_to_proto(found if use_shapes else without_shape(found)) for name, found in named.items()}
+        try:
+            found = shape_inference.infer_node_outputs(
+                schema.definition, proto, types, tensors if use_shapes else {}, opset_imports=opsets
+            )
+        except checker.ValidationError as error:
+            if all(value_type.is_known for value_type in named.values()):
+                raise InvalidGraph(f"{node}: {str(error).splitlines()[0]}") from error
+        except (shape_inference.InferenceError, ValueError, RuntimeError, IndexError):
+            continue
+        else:
+            return [type_from_proto(found[name]) if name in found else UNKNOWN for name in node.outputs]
+    return [UNKNOWN] * len(node.outputs)
