@@ -38,13 +38,13 @@ def _in_blocks(function: Callable[..., Any]) -> Callable[..., Array]:
     return kernel
 
 
-@kernels.op("Relu", since=6)
+@kernels.op("Relu", since=1)
 def relu(x: Array) -> Array:
     rectified: Array = np.maximum(x, x.dtype.type(0))
     return rectified
 
 
-@kernels.op("LeakyRelu", since=6)
+@kernels.op("LeakyRelu", since=1)
 @_in_blocks
 def leaky_relu(x: Array, *, alpha: float) -> Array:
     scaled = x * alpha
@@ -63,13 +63,13 @@ def thresholded_relu(x: Array, *, alpha: float) -> Array:
     return np.where(x > alpha, x, 0)
 
 
-@kernels.op("Elu", since=6)
+@kernels.op("Elu", since=1)
 @_in_blocks
 def elu(x: Array, *, alpha: float) -> Array:
     return np.where(x < 0, alpha * np.expm1(x), x)
 
 
-@kernels.op("Selu", since=6)
+@kernels.op("Selu", since=1)
 @_in_blocks
 def selu(x: Array, *, alpha: float, gamma: float) -> Array:
     return gamma * elu(x, alpha=alpha)
@@ -88,7 +88,7 @@ def shrink(x: Array, *, bias: float, lambd: float) -> Array:
     return np.where(wide < -lambd, wide + shift, np.where(wide > lambd, wide - shift, 0)).astype(x.dtype, copy=False)
 
 
-@kernels.op("Sigmoid", since=6)
+@kernels.op("Sigmoid", since=1)
 @_in_blocks
 def sigmoid(x: Array) -> Array:
     return _over_one_plus_exp(1, -x)
@@ -100,7 +100,7 @@ def swish(x: Array, *, alpha: float) -> Array:
     return _over_one_plus_exp(x, x * -alpha)
 
 
-@kernels.op("HardSigmoid", since=6)
+@kernels.op("HardSigmoid", since=1)
 @_in_blocks
 def hard_sigmoid(x: Array, *, alpha: float, beta: float) -> Array:
     line = x * alpha

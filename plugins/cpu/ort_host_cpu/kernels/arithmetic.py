@@ -1,10 +1,11 @@
 """Element-wise operators of several operands: arithmetic, comparisons, logic and bits."""
 
+from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
 
-from ort_host.sdk import Array, InvalidArgument
+from ort_host.sdk import Array, InvalidArgument, normalize_axis
 from ort_host_cpu.precision import is_integer, widen
 from ort_host_cpu.registry import kernels
 
@@ -85,6 +86,22 @@ def _integer_power(base: Array, exponent: Array) -> Array:
     return np.where(is_exact, exact, np.power(base, exponent, dtype=np.float64).astype(base.dtype))
 
 
+def _aligned_at_axis(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Before opset 7 only the second operand is broadcast, and `axis` says where its axes begin in the first."""
+
+    def kernel(a: Array, b: Array, *, broadcast: int, axis: int | None = None) -> Array:
+        if broadcast and axis is not None:
+            b = b.reshape(b.shape + (1,) * (a.ndim - normalize_axis(axis, a.ndim) - b.ndim))
+        return function(a, np.broadcast_to(b, a.shape))
+
+    return kernel
+
+
+_BINARY_SINCE_7 = {name: ufunc for name, (since, ufunc) in _UFUNCS.items() if since == 7}
+for _name, _function in [*_BINARY_SINCE_7.items(), ("Div", div), ("Pow", power)]:
+    kernels.op(_name, since=1, until=6)(_aligned_at_axis(_function))
+
+
 @kernels.op("BitShift", since=11)
 def bit_shift(x: Array, amount: Array, *, direction: str) -> Array:
     if direction not in ("LEFT", "RIGHT"):
@@ -92,22 +109,22 @@ def bit_shift(x: Array, amount: Array, *, direction: str) -> Array:
     return x << amount if direction == "LEFT" else x >> amount
 
 
-@kernels.op("Max", since=6)
+@kernels.op("Max", since=1)
 def maximum(*operands: Array) -> Array:
     return reduce(np.maximum, operands)
 
 
-@kernels.op("Min", since=6)
+@kernels.op("Min", since=1)
 def minimum(*operands: Array) -> Array:
     return reduce(np.minimum, operands)
 
 
-@kernels.op("Sum", since=6)
+@kernels.op("Sum", since=1)
 def total(*operands: Array) -> Array:
     return reduce(np.add, map(widen, operands)).astype(operands[0].dtype, copy=False)
 
 
-@kernels.op("Mean", since=6)
+@kernels.op("Mean", since=1)
 def mean(*operands: Array) -> Array:
     average: Array = reduce(np.add, map(widen, operands)) / len(operands)
     return average.astype(operands[0].dtype, copy=False)

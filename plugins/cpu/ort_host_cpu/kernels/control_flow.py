@@ -30,9 +30,10 @@ def loop(info: OpKernelInfo) -> Compute:
         trips, condition = (*arguments[:input_count], None, None)[:2]
         state, outer = arguments[2:input_count], arguments[input_count:]
         limit = np.inf if trips is None else scalar(trips, "the trip count")
+        is_counted = condition is None and trips is not None
         condition = np.array(True) if condition is None else condition
         run, rows = current_run(), list[Sequence[Array]]()
-        while len(rows) < limit and scalar(condition, "the condition"):
+        while len(rows) < limit and (is_counted or scalar(condition, "the condition")):
             run.raise_if_terminated()
             results = body(np.array(len(rows), np.int64), condition, *state, *outer)
             condition, state = results[0], results[1 : 1 + state_count]

@@ -21,7 +21,11 @@ def softmax(x: Array, *, axis: int) -> Array:
 @kernels.op("LogSoftmax", since=13)
 def log_softmax(x: Array, *, axis: int) -> Array:
     shifted = _below_peak(x, axis)
-    shifted -= np.log(np.exp(shifted).sum(axis, keepdims=True))
+    # The peak's own weight of 1 is kept out of the sum, where it would swallow the small ones.
+    peaks = shifted == 0
+    others = (np.exp(shifted) - peaks).sum(axis, keepdims=True)
+    others += peaks.sum(axis, keepdims=True) - 1
+    shifted -= np.log1p(others)
     return shifted.astype(x.dtype, copy=False)
 
 
