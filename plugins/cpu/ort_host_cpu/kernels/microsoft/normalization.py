@@ -1,0 +1,77 @@
+"""Layer normalisations, fused with the sums before them."""
+
+import numpy as np
+
+from ort_host.sdk import Array, InvalidArgument, Node, ValueType
+from ort_host_cpu.kernels.microsoft.schemas import Types, operator, with_last_size
+from ort_host_cpu.kernels.normalization import scale_and_shift, standardize
+from ort_host_cpu.precision import widen
+
+
+def _skip_types(node: Node, inputs: Types) -> Types:
+    statistic = with_last_size(ValueType(np.dtype(np.float32), inputs[0].shape), 1)
+    return [inputs[0], statistic, statistic, inputs[0]]
+
+
+def _normalize_sum(
+    x: Array, skip: Array, bias: Array | None, gamma: Array, beta: Array | None, epsilon: float, centre: bool
+) -> tuple[Array, ...]:
+    total = widen(x) + widen(skip)
+    if total.shape != x.shape:
+        raise InvalidArgument(f"skip has the shape {list(skip.shape)}, which does not fit the input's {list(x.shape)}")
+    if bias is not None:
+        total += widen(bias)
+    y, mean, inverse = standardize(total, -1, epsilon, centre=centre)
+    return scale_and_shift(y, gamma, beta).astype(x.dtype, copy=False), mean, inverse, total.astype(x.dtype, copy=False)
+
+
+@operator("SkipLayerNormalization", _skip_types)
+def skip_layer_normalization(
+    x: Array, skip: Array, gamma: Array, beta: Array | None = None, bias: Array | None = None, *, epsilon: float = 1e-12
+) -> tuple[Array, ...]:
+    return _normalize_sum(x, skip, bias, gamma, beta, epsilon, centre=True)
+
+
+@operator("SkipSimplifiedLayerNormalization", _skip_types)
+def skip_simplified_layer_normalization(
+    x: Array, skip: Array, gamma: Array, bias: Array | None = None, *, epsilon: float = 1e-12
+) -> tuple[Array, ...]:
+    return _normalize_sum(x, skip, bias, gamma, None, epsilon, centre=False)
+
+
+def _embedded_types(node: Node, inputs: Types) -> Types:
+    batch, length = inputs[0].shape if inputs[0].shape and len(inputs[0].shape) == 2 else (None, None)
+    embedded = ValueType(inputs[2].dtype, (batch, length, (inputs[2].shape or [None])[-1]))
+    return [embedded, ValueType(np.dtype(np.int32), (batch,)), embedded]
+
+
+def _look_up(table: Array, ids: Array) -> Array:
+    if ids.size and not 0 <= ids.min() <= ids.max() < len(table):
+        raise InvalidArgument(f"ids from {ids.min()} to {ids.max()} do not fit an embedding of {len(table)} rows")
+    return widen(table[ids])
+
+
+@operator("EmbedLayerNormalization", _embedded_types)
+def embed_layer_normalization(
+    word_ids: Array,
+    segment_ids: Array | None,
+    words: Array,
+    positions: Array,
+    segments: Array | None,
+    gamma: Array,
+    beta: Array,
+    mask: Array | None = None,
+    position_ids: Array | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Array, Array, Array]:
+    if word_ids.ndim != 2:
+        raise InvalidArgument(f"input_ids must have two axes, not the shape {list(word_ids.shape)}")
+    batch, length = word_ids.shape
+    total = _look_up(words, word_ids)
+    total += _look_up(positions, np.arange(length) if position_ids is None else position_ids)
+    if segments is not None and segment_ids is not None:
+        total += _look_up(segments, segment_ids)
+    y = scale_and_shift(standardize(total, -1, epsilon)[0], gamma, beta)
+    lengths = np.zeros(batch, np.int32) if mask is None else np.sum(mask == 1, axis=1, dtype=np.int32)
+    return y.astype(words.dtype, copy=False), lengths, total.astype(words.dtype, copy=False)

@@ -1,0 +1,115 @@
+"""Operators of statically quantized models: each dequantizes, computes in float32 and quantizes again."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from ort_host.sdk import Array, Compute, DType, InvalidArgument, Node, OpKernelInfo, ValueType, normalize_axis
+from ort_host_cpu.kernels.activations import leaky_relu, sigmoid
+from ort_host_cpu.kernels.microsoft.schemas import Types, dtype_of, operator, same_type
+from ort_host_cpu.kernels.pooling import average_pool, global_average_pool
+from ort_host_cpu.kernels.quantization.linear import (
+    dequantize,
+    dequantize_linear,
+    per_tensor,
+    quantize,
+    quantize_linear_in_float32,
+)
+from ort_host_cpu.kernels.softmax import softmax
+
+
+def _quantized_type(node: Node, inputs: Types) -> Types:
+    has_zero_point = any(node.inputs[2:])
+    return [ValueType(inputs[2].dtype if has_zero_point else np.dtype(np.uint8), inputs[0].shape)]
+
+
+def _dequantized_type(node: Node, inputs: Types) -> Types:
+    return [ValueType(inputs[1].dtype, inputs[0].shape)]
+
+
+operator("QuantizeLinear", _quantized_type)(quantize_linear_in_float32)
+operator("DequantizeLinear", _dequantized_type)(dequantize_linear)
+
+
+def _values(codes: Array, scale: Array, zero_point: Array | None) -> Array:
+    return dequantize(codes, per_tensor(scale), None if zero_point is None else per_tensor(zero_point))
+
+
+def _codes(values: Array, scale: Array, zero_point: Array | None, dtype: DType) -> Array:
+    return quantize(values, per_tensor(scale), None if zero_point is None else per_tensor(zero_point), dtype)
+
+
+def _unary(function: Callable[[Array], Array]) -> Compute:
+    def compute(
+        x: Array, x_scale: Array, x_zero_point: Array | None, y_scale: Array, y_zero_point: Array | None = None
+    ) -> Array:
+        return _codes(function(_values(x, x_scale, x_zero_point)), y_scale, y_zero_point, x.dtype)
+
+    return compute
+
+
+def _binary(function: Callable[[Array, Array], Array]) -> Compute:
+    def compute(
+        a: Array,
+        a_scale: Array,
+        a_zero_point: Array | None,
+        b: Array,
+        b_scale: Array,
+        b_zero_point: Array | None,
+        y_scale: Array,
+        y_zero_point: Array | None = None,
+    ) -> Array:
+        y = function(_values(a, a_scale, a_zero_point), _values(b, b_scale, b_zero_point))
+        return _codes(y, y_scale, y_zero_point, a.dtype)
+
+    return compute
+
+
+operator("QLinearAdd", dtype_of(0))(_binary(np.add))
+operator("QLinearMul", dtype_of(0))(_binary(np.multiply))
+operator("QLinearSigmoid", same_type)(_unary(sigmoid))
+
+
+@operator("QLinearWhere", dtype_of(1))
+def qlinear_where(condition: Array, *operands: Array) -> Array:
+    y: Array = _binary(partial(np.where, condition))(*operands)
+    return y
+
+
+@operator("QLinearLeakyRelu", same_type, factory=True)
+def qlinear_leaky_relu(info: OpKernelInfo, *, alpha: float = 0.01) -> Compute:
+    return _unary(partial(leaky_relu, alpha=alpha))
+
+
+@operator("QLinearSoftmax", same_type, factory=True)
+def qlinear_softmax(info: OpKernelInfo, *, opset: int, axis: int = -1) -> Compute:
+    def over_trailing_axes(x: Array) -> Array:
+        return softmax(x.reshape(*x.shape[: normalize_axis(axis, x.ndim)], -1), axis=-1).reshape(x.shape)
+
+    return _unary(partial(softmax, axis=axis) if opset >= 13 else over_trailing_axes)
+
+
+def _pool(function: Callable[[Array], Array], channels_last: int) -> Compute:
+    return _unary((lambda x: np.moveaxis(function(np.moveaxis(x, -1, 1)), 1, -1)) if channels_last else function)
+
+
+@operator("QLinearGlobalAveragePool", dtype_of(0), factory=True)
+def qlinear_global_average_pool(info: OpKernelInfo, *, channels_last: int = 0) -> Compute:
+    return _pool(global_average_pool, channels_last)
+
+
+@operator("QLinearAveragePool", dtype_of(0), factory=True)
+def qlinear_average_pool(
+    info: OpKernelInfo, *, kernel_shape: tuple[int, ...], count_include_pad: int = 0, channels_last: int = 0
+) -> Compute:
+    return _pool(average_pool(info, kernel_shape=kernel_shape, count_include_pad=count_include_pad), channels_last)
+
+
+@operator("QLinearConcat", dtype_of(1))
+def qlinear_concat(y_scale: Array, y_zero_point: Array, *inputs: Array, axis: int) -> Array:
+    if not inputs or len(inputs) % 3:
+        raise InvalidArgument("each tensor must be followed by its scale and zero point")
+    parts = [_values(*inputs[start : start + 3]) for start in range(0, len(inputs), 3)]
+    joined = np.concatenate(parts, normalize_axis(axis, parts[0].ndim))
+    return _codes(joined, y_scale, y_zero_point, y_zero_point.dtype)
