@@ -22,7 +22,7 @@ def string_concat(x: Array, y: Array) -> Array:
 
 @kernels.op("StringSplit", since=20)
 def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
-    texts = x.ravel().tolist()
+    texts: list[str] = x.ravel().tolist()
     if delimiter:
         parts = [text.split(delimiter, maxsplit) if text else [] for text in texts]
     else:

@@ -50,7 +50,8 @@ def cast_map(x: Mapping[int, Any], *, cast_to: str, map_form: str, max_map: int)
     if max_map < 1 or (keys and keys[0] < 0):
         raise InvalidArgument(f"a SPARSE map needs a positive max_map (it is {max_map}) and no negative key")
     kept = [key for key in keys if key < max_map]
-    spread = np.full((1, max_map), "0" if cast_to == "TO_STRING" else 0, values.dtype)
+    # The specification names no padding for strings, and this odd one is onnxruntime's.
+    spread = np.full((1, max_map), "0.f" if cast_to == "TO_STRING" else 0, values.dtype)
     spread[:, kept] = values[:, : len(kept)]
     return spread
 

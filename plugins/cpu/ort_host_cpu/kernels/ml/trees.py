@@ -71,7 +71,8 @@ class _Forest:
 
     def _member_keys(self, nodes: Array, values: Array) -> Array:
         """One integer for each pair of a node and a value."""
-        return nodes * (len(self._trees.member_values) + 1) + self._categories.find(values)
+        keys: Array = nodes * (len(self._trees.member_values) + 1) + self._categories.find(values)
+        return keys
 
     def _vote(self, leaves: Array, combined: Array) -> None:
         trees = self._trees
