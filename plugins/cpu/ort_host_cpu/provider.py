@@ -1,7 +1,23 @@
+from collections.abc import Sequence
 from typing import Any
 
-from ort_host.sdk import CPU_PROVIDER, Arena, CpuAllocator, ExecutionProvider, KernelRegistry, MemoryInfo, hookimpl
+from ort_host.sdk import (
+    CPU_PROVIDER,
+    Arena,
+    ComputeCapability,
+    CpuAllocator,
+    ExecutionProvider,
+    GraphViewer,
+    KernelRegistry,
+    MemoryInfo,
+    SessionContext,
+    hookimpl,
+    kernel_capabilities,
+)
+from ort_host_cpu import blas
 from ort_host_cpu.kernels import kernels
+
+_KERNELS = blas.with_thread_limits(kernels)
 
 
 class CPUExecutionProvider(ExecutionProvider):
@@ -16,4 +32,11 @@ class CPUExecutionProvider(ExecutionProvider):
 
     @hookimpl
     def kernel_registry(self) -> KernelRegistry:
-        return kernels
+        return _KERNELS
+
+    @hookimpl
+    def get_capability(
+        self, graph: GraphViewer, kernel_registries: Sequence[KernelRegistry], context: SessionContext
+    ) -> list[ComputeCapability]:
+        blas.note_other_providers(graph, context)
+        return kernel_capabilities(self, graph, kernel_registries)

@@ -1,22 +1,31 @@
 """Convolutions, as matrix products."""
 
+import itertools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from ort_host.sdk import Array, Compute, InvalidArgument, OpKernelInfo, transposed_windows, windows
+from ort_host_cpu.kernels.activations import sigmoid
+from ort_host_cpu.operands import zero_of
 from ort_host_cpu.precision import widen
 from ort_host_cpu.registry import kernels
-from ort_host_cpu.sliding import Geometry, output_sizes, overlap_add, patches, remembered_geometry
+from ort_host_cpu.sliding import Geometry, output_sizes, overlap_add, patches, reach, remembered_geometry
+from ort_host_cpu.weights import with_prepared_weights
 
 # Elements of unfolded input that are built at a time, so that BLAS finds them in the cache.
 _BLOCK = 1 << 19
 
 
 @kernels.factory("Conv", since=1)
+def prepared_conv(info: OpKernelInfo, *, group: int) -> Compute:
+    return with_prepared_weights(info, conv(info, group=group), 1)
+
+
 def conv(info: OpKernelInfo, *, group: int) -> Compute:
+    """The function from X, W and B to Y, for any node that has Conv's attributes."""
     geometry_of = remembered_geometry(info.attributes)
     declared = info.attributes.get("kernel_shape")
 
@@ -34,34 +43,73 @@ def convolve(x: Array, w: Array, b: Array | None, geometry: Geometry, group: int
         raise InvalidArgument(f"weights {list(w.shape)} in {group} groups do not fit an input of {channels} channels")
     outputs = output_sizes(geometry)
     y = np.empty((batch, maps, *outputs), x.dtype)
-    if y.size:
-        filters = w.reshape(group, maps // group, w.size // maps)
-        _multiply_patches(filters, patches(x, geometry), y)
+    if y.size and w.size:
+        is_depthwise = w.shape[1] == 1 and group > 1
+        shares_rows = len(geometry) > 1 and geometry[0].dilation == 1 and geometry[0].stride < geometry[0].kernel
+        multiply = _multiply_rows if is_depthwise and shares_rows else _multiply_patches
+        multiply(w.reshape(group, maps // group, -1), x, geometry, y)
+    else:
+        y.fill(0)
     return _add_bias(y, b)
 
 
-def _multiply_patches(filters: Array, unfolded: Array, y: Array) -> None:
+def _multiply_patches(filters: Array, x: Array, geometry: Geometry, y: Array) -> None:
+    """Unfolds the windows into the columns of a matrix. For a 1x1 kernel the input is that matrix already."""
     group, maps, depth = filters.shape
-    batch, rows, row_size = len(y), y.shape[2], math.prod(y.shape[3:])
-    products = y.reshape(batch, group, maps, rows * row_size)
+    unfolded = patches(x, geometry)
+    products = y.reshape(len(y), group, maps, -1)
     if unfolded.size <= _BLOCK or unfolded.flags.c_contiguous:
-        np.matmul(filters, unfolded.reshape(batch, group, depth, rows * row_size), out=products)
+        np.matmul(filters, unfolded.reshape(len(y), group, depth, -1), out=products)
         return
-    grouped = unfolded.reshape(batch, group, -1, *unfolded.shape[2:])
-    row_step = _even_step(rows, max(_BLOCK, maps * depth) // (depth * row_size))
-    group_step = _even_step(group, _BLOCK // (depth * row_size * row_step))
-    before_rows = (slice(None),) * (y.ndim - 1)
-    for image, first_group, first_row in np.ndindex(batch, -(-group // group_step), -(-rows // row_step)):
-        groups = slice(first_group * group_step, (first_group + 1) * group_step)
-        start, stop = first_row * row_step, (first_row + 1) * row_step
-        block = np.ascontiguousarray(grouped[(image, groups, *before_rows, slice(start, stop))])
-        target = products[image, groups, :, start * row_size : stop * row_size]
+    grouped = unfolded.reshape(len(y), group, -1, *unfolded.shape[2:])
+    rows, row_size, before_rows = y.shape[2], math.prod(y.shape[3:]), (slice(None),) * (y.ndim - 1)
+    row_blocks = _blocks(rows, max(_BLOCK, maps * depth) // (depth * row_size))
+    group_blocks = _blocks(group, _BLOCK // (depth * row_size * rows))
+    for image, groups, band in itertools.product(range(len(y)), group_blocks, row_blocks):
+        block = np.ascontiguousarray(grouped[(image, groups, *before_rows, band)])
+        target = products[image, groups, :, band.start * row_size : band.stop * row_size]
         np.matmul(filters[groups], block.reshape(len(block), depth, -1), out=target)
 
 
-def _even_step(count: int, limit: int) -> int:
-    """The size of near-equal blocks that cover `count`, within `limit` if that is at least 1."""
-    return math.ceil(count / math.ceil(count / max(limit, 1)))
+def _multiply_rows(filters: Array, x: Array, geometry: Geometry, y: Array) -> None:
+    """With one channel to a group, copying is the main cost. So each input row is unfolded only along itself.
+
+    The matrix of an output row is then a run of consecutive unfolded rows, which it shares with its neighbours.
+    """
+    (group, maps, depth), down, rank = filters.shape, geometry[0], len(geometry)
+    each_row = replace(down, kernel=1, stride=1, output=reach(down))
+    unfolded = np.moveaxis(patches(x, [each_row, *geometry[1:]])[:, :, 0], rank + 1, 2)
+    products = y.reshape(len(y), group, maps, down.output, -1).swapaxes(2, 3)
+    channel_blocks = _blocks(group, _BLOCK // 4 // unfolded[0, 0].size)
+    for image, channels in itertools.product(range(len(y)), channel_blocks):
+        block = np.ascontiguousarray(unfolded[image, channels])
+        width, row_bytes = products.shape[-1], block[0, 0].nbytes
+        strides = (block[0].nbytes, row_bytes * down.stride, width * x.itemsize, x.itemsize)
+        matrices = np.ndarray((len(block), down.output, depth, width), x.dtype, block, 0, strides)
+        np.matmul(filters[channels, None], matrices, out=products[image, channels])
+
+
+def _blocks(count: int, limit: int) -> Iterator[slice]:
+    """Near-equal slices that cover `count`, each within `limit` if that is at least 1."""
+    step = math.ceil(count / math.ceil(count / max(limit, 1)))
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+@kernels.op("CausalConvWithState", since=27)
+def causal_conv(
+    x: Array, w: Array, b: Array | None = None, past: Array | None = None, *, activation: str, dilation: int = 1
+) -> tuple[Array, Array]:
+    if activation not in ("none", "silu", "swish"):
+        raise InvalidArgument(f"activation cannot be '{activation}'")
+    geometry = windows(x.shape[2:], w.shape[2:], {"auto_pad": "SAME_LOWER", "dilations": [dilation]})
+    state_shape = (*x.shape[:2], (w.shape[2] - 1) * dilation)
+    if past is not None and past.shape != state_shape:
+        raise InvalidArgument(f"past_state must have shape {list(state_shape)}, not {list(past.shape)}")
+    history = np.concatenate([np.zeros(state_shape, x.dtype) if past is None else past, x], axis=2)
+    y = convolve(widen(history), widen(w), b, [replace(geometry[0], before=0)], x.shape[1])
+    if activation != "none":
+        y *= sigmoid(y)
+    return y.astype(x.dtype, copy=False), history[:, :, x.shape[2] :]
 
 
 @kernels.factory("ConvTranspose", since=1)
@@ -81,12 +129,12 @@ def conv_transpose(info: OpKernelInfo, *, group: int) -> Compute:
         overlap_add(columns.reshape(batch, maps, *w.shape[2:], *sizes), geometry, y)
         return _add_bias(y, b).astype(x.dtype, copy=False)
 
-    return compute
+    return with_prepared_weights(info, compute, 1)
 
 
 @kernels.factory("Col2Im", since=18)
 def col2im(info: OpKernelInfo) -> Compute:
-    attributes: Mapping[str, Any] = info.attributes
+    attributes = info.attributes
 
     def compute(x: Array, image_shape: Array, block_shape: Array) -> Array:
         sizes, block = image_shape.tolist(), block_shape.tolist()
@@ -96,7 +144,7 @@ def col2im(info: OpKernelInfo) -> Compute:
             raise InvalidArgument(f"an input of shape {list(x.shape)} does not hold {counts} blocks of shape {block}")
         leading = (len(x), x.shape[1] // math.prod(block))
         columns = widen(x).reshape(*leading, *block, *counts)
-        image = np.full((*leading, *sizes), "" if x.dtype == object else 0, columns.dtype)
+        image = np.full((*leading, *sizes), zero_of(x), columns.dtype)
         return overlap_add(columns, geometry, image).astype(x.dtype, copy=False)
 
     return compute

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ort_host.sdk import Array, InvalidArgument
+from ort_host_cpu.kernels.softmax import log_softmax
 from ort_host_cpu.precision import widen
 from ort_host_cpu.registry import kernels
 
@@ -31,7 +32,6 @@ def negative_log_likelihood(
 def softmax_cross_entropy(
     x: Array, labels: Array, weights: Array | None = None, *, reduction: str, ignore_index: int | None = None
 ) -> tuple[Array, Array]:
-    logs = widen(x) - widen(x).max(axis=1, keepdims=True, initial=-np.inf)
-    logs -= np.log(np.exp(logs).sum(axis=1, keepdims=True))
+    logs = log_softmax(widen(x), axis=1)
     loss = negative_log_likelihood(logs, labels, weights, reduction=reduction, ignore_index=ignore_index)
     return loss.astype(x.dtype, copy=False), logs.astype(x.dtype, copy=False)

@@ -1,15 +1,21 @@
 """Products of matrices."""
 
 import math
+from functools import partial
 
 import numpy as np
 
-from ort_host.sdk import Array, Fail, InvalidArgument
+from ort_host.sdk import Array, Compute, Fail, InvalidArgument, OpKernelInfo
 from ort_host_cpu.precision import widen
 from ort_host_cpu.registry import kernels
+from ort_host_cpu.weights import with_prepared_weights
 
 
-@kernels.op("MatMul", since=1)
+@kernels.factory("MatMul", since=1)
+def prepared_matmul(info: OpKernelInfo) -> Compute:
+    return with_prepared_weights(info, matmul, 1)
+
+
 def matmul(a: Array, b: Array) -> Array:
     if a.dtype.char in "fd":
         return _blas_product(a, b)
@@ -41,7 +47,11 @@ def _blas_product(a: Array, b: Array) -> Array:
     return product
 
 
-@kernels.op("Gemm", since=1)
+@kernels.factory("Gemm", since=1)
+def prepared_gemm(info: OpKernelInfo, *, alpha: float, beta: float, transA: int, transB: int) -> Compute:
+    return with_prepared_weights(info, partial(gemm, alpha=alpha, beta=beta, transA=transA, transB=transB), 1)
+
+
 def gemm(a: Array, b: Array, c: Array | None = None, *, alpha: float, beta: float, transA: int, transB: int) -> Array:
     if b.ndim != 2:
         raise InvalidArgument(f"B must be a matrix, but has shape {list(b.shape)}")

@@ -38,7 +38,7 @@ def standardize(x: Array, axis: int, epsilon: float, *, centre: bool = True) -> 
         rows = rows - mean
     else:
         mean = np.zeros(kept, rows.dtype)
-    inverse = 1 / np.sqrt(np.vecdot(rows, rows)[:, None] / count + epsilon)
+    inverse = 1 / np.sqrt(np.einsum("ij,ij->i", rows, rows)[:, None] / count + epsilon)
     rows = np.multiply(rows, inverse, out=rows if centre else None)
     return rows.reshape(x.shape), mean.reshape(kept), inverse.reshape(kept)
 

@@ -11,6 +11,7 @@ from ort_host.sdk import Array, Compute, InvalidArgument, OpKernelInfo
 from ort_host_cpu.kernels.matrices import matmul
 from ort_host_cpu.precision import widen
 from ort_host_cpu.registry import kernels
+from ort_host_cpu.weights import with_prepared_weights
 
 _Activation: TypeAlias = Callable[[Array], Array]
 _Step: TypeAlias = Callable[..., Sequence[Array]]
@@ -97,7 +98,7 @@ _LAYERS = {
 @kernels.factory("GRU", since=1)
 @kernels.factory("LSTM", since=1)
 def recurrent(info: OpKernelInfo) -> Compute:
-    return recurrent_layer(info.node.op_type, info.attributes)
+    return with_prepared_weights(info, recurrent_layer(info.node.op_type, info.attributes), 1, 2)
 
 
 def recurrent_layer(op_type: str, attributes: Mapping[str, Any]) -> Compute:

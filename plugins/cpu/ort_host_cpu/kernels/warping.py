@@ -10,6 +10,7 @@ import numpy as np
 from ort_host.sdk import Array, Compute, InvalidArgument, OpKernelInfo, cubic_weights, windows
 from ort_host_cpu.kernels.convolution import convolve
 from ort_host_cpu.kernels.resizing import interpolable, rounded_to
+from ort_host_cpu.operands import zero_of
 from ort_host_cpu.precision import widen
 from ort_host_cpu.registry import kernels
 from ort_host_cpu.sliding import Geometry, output_sizes
@@ -76,8 +77,7 @@ def _gather(x: Array, indices: Sequence[Array]) -> Array:
 
 def _pick(x: Array, taps: Sequence[_Taps]) -> Array:
     indices, weights = zip(*(axis[0] for axis in taps), strict=True)
-    zero = np.array("" if x.dtype == object else 0).astype(x.dtype)
-    return np.where(np.all(weights, axis=0)[:, None], _gather(x, indices), zero)
+    return np.where(np.all(weights, axis=0)[:, None], _gather(x, indices), zero_of(x))
 
 
 def _interpolate(x: Array, taps: Sequence[_Taps]) -> Array:

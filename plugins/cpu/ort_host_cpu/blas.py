@@ -1,0 +1,120 @@
+"""Holds BLAS to a session's thread count while one of that session's kernels calls it.
+
+The count belongs to the whole process. So the lowest limit among the running kernels applies, and the last of them
+to finish puts back what the first one found. A limit never raises the count.
+"""
+
+import os
+import threading
+from functools import cache, partial
+from typing import Any
+from weakref import WeakSet
+
+from ort_host.sdk import (
+    CPU_PROVIDER,
+    Compute,
+    GraphViewer,
+    KernelDef,
+    KernelRegistry,
+    OpKernelInfo,
+    SessionContext,
+    default_thread_count,
+)
+
+# The operators that call BLAS have one of these in their names, in whichever domain and however quantized.
+_FAMILIES = ("MatMul", "Gemm", "Einsum", "Det", "Conv", "Attention", "RNN", "GRU", "LSTM", "AffineGrid", "SVM")
+_OTHERS = ("LinearClassifier", "LinearRegressor")
+
+_shared_sessions: WeakSet[SessionContext] = WeakSet()
+
+
+class _Limits:
+    """The limits of the kernels that are running."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._held: list[int] = []
+        self._found: list[tuple[Any, int]] = []
+
+    def hold(self, limit: int) -> None:
+        with self.lock:
+            if not self._held:
+                self._found = [(library, library.get_num_threads()) for library in _libraries()]
+            self._held.append(limit)
+            self._apply()
+
+    def release(self, limit: int) -> None:
+        with self.lock:
+            self._held.remove(limit)
+            self._apply()
+
+    def resume_in_child(self) -> None:
+        """The threads that held limits do not exist after a fork."""
+        if self._held:
+            self._held.clear()
+            self._apply()
+        self.lock.release()
+
+    def _apply(self) -> None:
+        for library, count in self._found:
+            library.set_num_threads(min([count, *self._held]))
+
+
+_limits = _Limits()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_limits.lock.acquire, after_in_parent=_limits.lock.release, after_in_child=_limits.resume_in_child
+    )
+
+
+def note_other_providers(graph: GraphViewer, context: SessionContext) -> None:
+    """BLAS's idle threads spin long after a call, and would stall another provider's. So such a session gets one."""
+    for node in graph.nodes:
+        if graph.assigned_provider(node) not in (None, CPU_PROVIDER):
+            _shared_sessions.add(context)
+        for attribute in node.subgraphs:
+            note_other_providers(graph.subgraph(node, attribute), context)
+
+
+def with_thread_limits(kernels: KernelRegistry) -> KernelRegistry:
+    """The same kernels, of which those that call BLAS keep to their session's thread count."""
+    limited = KernelRegistry(kernels.provider_type)
+    for schema in kernels.schemas:
+        limited.define(schema)
+    for kernel in kernels:
+        calls_blas = kernel.op_type in _OTHERS or any(family in kernel.op_type for family in _FAMILIES)
+        register = limited.factory if calls_blas or kernel.is_factory else limited.op
+        where: dict[str, Any] = {"domain": kernel.domain, "since": kernel.since, "until": kernel.until}
+        function = partial(_create_limited, kernel) if calls_blas else kernel.function
+        register(kernel.op_type, **where, **kernel.type_constraints)(function)
+    return limited
+
+
+def _create_limited(kernel: KernelDef, info: OpKernelInfo) -> Compute:
+    bound = kernel.bind(info.node)
+    compute = bound(info) if kernel.is_factory else bound
+    limit = 1 if info.context in _shared_sessions else info.context.threads
+    if limit >= _most_threads():
+        return compute
+
+    def limited(*inputs: Any) -> Any:
+        _limits.hold(limit)
+        try:
+            return compute(*inputs)
+        finally:
+            _limits.release(limit)
+
+    return limited
+
+
+@cache
+def _most_threads() -> int:
+    """What BLAS uses when nobody holds it back, as somebody may be doing now."""
+    return max([default_thread_count(), *(library.get_num_threads() for library in _libraries())])
+
+
+@cache
+def _libraries() -> list[Any]:
+    from threadpoolctl import ThreadpoolController
+
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
