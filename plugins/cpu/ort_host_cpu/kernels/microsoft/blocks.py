@@ -20,6 +20,20 @@ def unpack_bits(packed: Array, bits: int) -> Array:
     return codes.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 
+def unpack_blocks(
+    packed: Array, scales: Array, zero_points: Array | None, shape: tuple[int, int, int], bits: int
+) -> tuple[Array, Array, Array]:
+    """The codes of MatMulNBits in the shape (N, blocks, block size), and a scale and a zero point for each block."""
+    columns, blocks, block_size = shape
+    codes = unpack_bits(_shaped("B", packed, columns, blocks, block_size * bits // 8), bits)
+    if zero_points is None:
+        zero_points = np.broadcast_to(_default_zero_point(bits), (columns, blocks))
+    elif zero_points.dtype == np.uint8:
+        row_bytes = -(-blocks * bits // 8)
+        zero_points = unpack_bits(_shaped("zero_points", zero_points, columns, row_bytes), bits)[:, :blocks]
+    return codes, _shaped("scales", scales, columns, blocks), _shaped("zero_points", zero_points, columns, blocks)
+
+
 def _default_zero_point(bits: int) -> Array:
     return np.array(2 ** (bits - 1), np.uint8)
 
@@ -54,19 +68,13 @@ def matmul_nbits(
     def expand(packed: Array, scales: Array, zero_points: Array | None, groups: Array | None) -> Array:
         if not packed.size:  # This stands for a projection that the model leaves out.
             return np.zeros((K, N), np.float32)
-        codes = unpack_bits(_shaped("B", packed, N, blocks, block_size * bits // 8), bits)
-        scales = _shaped("scales", scales, N, blocks)
-        if zero_points is None:
-            zero_points = np.broadcast_to(_default_zero_point(bits), scales.shape)
-        elif zero_points.dtype == np.uint8:
-            zero_points = unpack_bits(_shaped("zero_points", zero_points, N, -(-blocks * bits // 8)), bits)[:, :blocks]
-        else:
-            zero_points = _shaped("zero_points", zero_points, N, blocks)
+        codes, scales, zero_points = unpack_blocks(packed, scales, zero_points, (N, blocks, block_size), bits)
         if groups is None:
-            weights = dequantize(codes, scales[..., None], zero_points[..., None]).reshape(N, -1)[:, :K]
-        else:
-            weights = dequantize(codes.reshape(N, -1)[:, :K], scales[:, groups[:K]], zero_points[:, groups[:K]])
-        return weights.T
+            return dequantize(codes, scales[..., None], zero_points[..., None]).reshape(N, -1)[:, :K].T
+        groups = groups[:K]
+        if not 0 <= groups.min() <= groups.max() < blocks:
+            raise InvalidArgument(f"g_idx runs from {groups.min()} to {groups.max()}, but there are {blocks} blocks")
+        return dequantize(codes.reshape(N, -1)[:, :K], scales[:, groups], zero_points[:, groups]).T
 
     weights = prepared(info, (1, 2, 3, 4), expand)
 
@@ -122,7 +130,7 @@ def gather_block_quantized(
     rows = np.where(valid, indices.ravel(), 0) % count
 
     def gather(array: Array, rows: Array, packed: bool) -> Array:
-        chosen: Array = array[(*[slice(None)] * gather_axis, rows)]
+        chosen = np.moveaxis(np.moveaxis(array, gather_axis, 0)[rows], 0, gather_axis)
         return unpack_bits(chosen, bits) if packed else chosen
 
     def gather_blocks(parameter: Array, packed: bool) -> Array:

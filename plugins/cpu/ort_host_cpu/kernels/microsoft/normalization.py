@@ -73,5 +73,5 @@ def embed_layer_normalization(
     if segments is not None and segment_ids is not None:
         total += _look_up(segments, segment_ids)
     y = scale_and_shift(standardize(total, -1, epsilon)[0], gamma, beta)
-    lengths = np.zeros(batch, np.int32) if mask is None else np.sum(mask == 1, axis=1, dtype=np.int32)
+    lengths = np.zeros(batch, np.int32) if mask is None else np.asarray(np.sum(mask == 1, axis=1), np.int32)
     return y.astype(words.dtype, copy=False), lengths, total.astype(words.dtype, copy=False)

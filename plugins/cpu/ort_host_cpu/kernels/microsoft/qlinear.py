@@ -73,7 +73,7 @@ operator("QLinearSigmoid", same_type)(_unary(sigmoid))
 
 @operator("QLinearWhere", dtype_of(1))
 def qlinear_where(condition: Array, *operands: Array) -> Array:
-    y: Array = _binary(partial(np.where, condition))(*operands)
+    y: Array = _binary(lambda a, b: np.where(condition, a, b))(*operands)
     return y
 
 

@@ -32,7 +32,7 @@ def centered(codes: Array, zero_point: Array | None) -> Array:
     """How many steps each code is from the zero point, as a new float32 array."""
     if zero_point is None:
         return codes.astype(np.float32)
-    steps = codes.astype(np.float64 if codes.dtype == np.int32 else np.float32)
+    steps: Array = codes.astype(np.float64 if codes.dtype == np.int32 else np.float32)
     steps -= zero_point.astype(steps.dtype)
     return steps.astype(np.float32, copy=False)
 

@@ -1,0 +1,68 @@
+"""Runs one node on the cpu provider and on onnxruntime."""
+
+import numpy as np
+
+import ort_host
+from graphs import CPU, make_model, node, onnxruntime_session, run
+
+MICROSOFT = "com.microsoft"
+
+
+class Random:
+    """Seeded tensors."""
+
+    def __init__(self, seed=0):
+        self.generator = np.random.default_rng(seed)
+
+    def floats(self, *shape, dtype=np.float32):
+        return self.generator.standard_normal(shape).astype(dtype)
+
+    def scales(self, *shape, around=0.02):
+        return np.asarray(self.generator.uniform(around / 2, around * 2, shape), np.float32)
+
+    def codes(self, dtype, *shape):
+        limits = np.iinfo(dtype)
+        return np.asarray(self.generator.integers(limits.min, limits.max, shape, endpoint=True), dtype)
+
+    def weights(self, dtype, *shape):
+        """Codes of 7 bits. On some processors onnxruntime's sums saturate for larger ones."""
+        return np.asarray(self.codes(dtype, *shape) // 2, dtype)
+
+
+def node_model(op_type, inputs, *, outputs=1, constant=False, version=21, **attributes):
+    """The model and its feeds. With `constant`, every input but the first is an initializer."""
+    names = ["" if value is None else f"x{position}" for position, value in enumerate(inputs)]
+    given = {name: np.asarray(value) for name, value in zip(names, inputs, strict=True) if name}
+    feeds = {"x0": given["x0"]} if constant else given
+    constants = {name: value for name, value in given.items() if name not in feeds}
+    only = node(op_type, names, [f"y{position}" for position in range(outputs)], **attributes)
+    return make_model([only], feeds, constants=constants, opset=version), feeds
+
+
+def compute(op_type, inputs, **options):
+    return run(*node_model(op_type, inputs, **options))
+
+
+def check(op_type, inputs, *, steps=0, tolerance=2e-5, **options):
+    """Both as feeds and as constants, the inputs give onnxruntime's outputs, with types that were inferred.
+
+    Where onnxruntime rounds in another order, a few codes may be `steps` away.
+    """
+    model, feeds = node_model(op_type, inputs, constant=True, **options)
+    expected = onnxruntime_session(model, optimize=False).run(None, feeds)
+    for constant in (True, False):
+        model, feeds = node_model(op_type, inputs, constant=constant, **options)
+        session = ort_host.InferenceSession(model, providers=[CPU])
+        for actual, wanted, declared in zip(session.run(None, feeds), expected, session.get_outputs(), strict=True):
+            assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
+            assert declared.type == f"tensor({wanted.dtype.name.replace('float32', 'float')})"
+            assert_close(actual, wanted, steps, tolerance)
+
+
+def assert_close(actual, expected, steps, tolerance):
+    if expected.dtype.kind == "f":
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+    else:
+        distances = np.abs(actual.astype(np.int64) - expected)
+        assert distances.max(initial=0) <= steps
+        assert np.count_nonzero(distances) <= 1 + distances.size // 100
