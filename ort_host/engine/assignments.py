@@ -1,6 +1,6 @@
 """What ran where, for users."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ort_host.engine.placement import Placement
@@ -33,17 +33,15 @@ class Assignment:
 def list_assignments(top: Graph, placement: Placement) -> list[Assignment]:
     found = []
     for node in (node for graph in top.walk() for node in graph.nodes):
-        compiled = placement.compiled.get(node)
+        provider, compiled = placement.provider_types[node], placement.compiled.get(node)
         nodes = [
-            AssignedNode(member.name, member.op_type, member.domain, placement.declined.get(member, {}))
-            for member in (_with_bodies(compiled.nodes) if compiled else [node])
+            AssignedNode(member.name, member.op_type, member.domain, _declined(member, provider, placement))
+            for member in (compiled.members() if compiled else [node])
         ]
-        found.append(Assignment(placement.provider_types[node], node.name or node.op_type, bool(compiled), nodes))
+        found.append(Assignment(provider, node.name or node.op_type, bool(compiled), nodes))
     return found
 
 
-def _with_bodies(nodes: Sequence[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        for body in node.subgraphs.values():
-            yield from _with_bodies(body.nodes)
+def _declined(node: Node, taker: str, placement: Placement) -> dict[str, str]:
+    """A provider may take a node through one claim after another was rejected."""
+    return {provider: reason for provider, reason in placement.declined.get(node, {}).items() if provider != taker}

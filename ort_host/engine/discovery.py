@@ -7,7 +7,7 @@ import inspect
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from importlib_metadata import EntryPoint, entry_points
@@ -76,6 +76,7 @@ class InstalledProvider:
         return check_provider(loaded) or loaded
 
 
+@lru_cache
 def check_provider(provider_class: type[ExecutionProvider]) -> str | None:
     """What is wrong with a provider class, if anything."""
     if provider_class.api_version not in range(1, API_VERSION + 1):
@@ -122,11 +123,11 @@ def installed_tools() -> Mapping[str, object]:
 
 def origin_of(provider: ExecutionProvider) -> str:
     """Names a provider and whoever ships it, for error messages."""
-    installed = installed_providers().get(provider.type)
-    shipped = (
-        installed and type(provider).__module__.partition(".")[0] == installed.entry_point.module.partition(".")[0]
-    )
-    return f"{provider.type} from {installed.distribution if installed and shipped else type(provider).__module__}"
+    module = type(provider).__module__
+    for installed in installed_providers().values():
+        if installed.entry_point.module.partition(".")[0] == module.partition(".")[0]:
+            return f"{provider.type} from {installed.distribution}"
+    return f"{provider.type} from {module}"
 
 
 def _distribution(entry_point: EntryPoint) -> str:

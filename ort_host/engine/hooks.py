@@ -2,10 +2,12 @@
 
 import difflib
 import inspect
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence, Set
 
 import pluggy
 
+from ort_host.errors import EPFail
 from ort_host.sdk import (
     CPU,
     Allocator,
@@ -64,29 +66,78 @@ class Defaults:
         return hasattr(provider, "copy_tensor") and {source, target} - {CPU} == {provider.device}
 
 
+class Plugins:
+    """One session's pluggy manager. That is full of reference cycles, so this lets go of the plugins when dropped."""
+
+    def __init__(self) -> None:
+        self.manager = HookManager()
+        self.defaults = Defaults()
+        self.providers: list[ExecutionProvider] = []
+        self.manager.register(self.defaults)
+        weakref.finalize(self, _unregister_all, self.manager).atexit = False
+
+    def register(self, plugin: object, origin: str) -> None:
+        try:
+            self.manager.register(plugin, origin)
+        except (pluggy.PluginValidationError, ValueError) as error:
+            raise EPFail(f"{origin} cannot be used: {error}") from error
+
+    def implementers(self, hook: str) -> list[object]:
+        return [implementation.plugin for implementation in getattr(self.manager.hook, hook).get_hookimpls()]
+
+    def caller_for(self, provider: ExecutionProvider, hook: str) -> pluggy.HookCaller:
+        """Calls the tool plugins and one provider, or the default if that has no such hook."""
+        stays = provider if provider in self.implementers(hook) else self.defaults
+        others = [plugin for plugin in (self.defaults, *self.providers) if plugin is not stays]
+        return self.manager.subset_hook_caller(hook, others)
+
+
+def _unregister_all(manager: HookManager) -> None:
+    for plugin in manager.get_plugins():
+        manager.unregister(plugin)
+
+
 def check_hooks(plugin: object) -> str | None:
     """What is wrong with the hooks of a plugin's class, instance or module, if anything."""
-    for name in dir(plugin):
-        function = inspect.getattr_static(plugin, name, None)
-        if not inspect.isfunction(function) or name.startswith("_"):
-            continue
+    absent = [hook for hook in HOOKS if not _implements(plugin, hook)]
+    for name, function in _own_functions(plugin):
         marks = getattr(function, "ort_host_impl", None)
         hook = (marks and marks.get("specname")) or name
+        signature = inspect.signature(function)
         if hook in HOOKS:
-            if fault := _check_signature(hook, inspect.signature(function)):
+            if fault := _check_signature(hook, signature):
                 return fault
-            continue
-        absent = [known for known in HOOKS if marks or not _implements(plugin, known)]
-        meant = difflib.get_close_matches(hook.lower().replace("get_", ""), _spellings(absent), 1, 0.86)
-        if meant and not hasattr(ExecutionProvider, name) and (marks or not inspect.ismodule(plugin)):
-            return f"it has '{hook}', which is not a hook. Did you mean '{_spellings(absent)[meant[0]]}'?"
-        if marks and not marks.get("optionalhook"):
-            return f"it marks '{hook}' with @hookimpl, but there is no such hook"
+        elif not marks:
+            arguments = signature.parameters.keys() - {"self", "cls"}
+            if meant := [known for known in absent if _is_near_miss(name, arguments, known)]:
+                return f"it has '{name}', which is not a hook. Did you mean '{meant[0]}'?"
+        elif not marks.get("optionalhook"):
+            [nearest] = difflib.get_close_matches(hook, HOOKS, 1, 0)
+            return f"it marks '{hook}' with @hookimpl, but there is no such hook. The nearest is '{nearest}'."
     return None
 
 
-def _spellings(hooks: Sequence[str]) -> dict[str, str]:
-    return {spelling: hook for hook in hooks for spelling in (hook.replace("get_", ""), hook.replace("_", ""))}
+def _own_functions(plugin: object) -> Iterator[tuple[str, Callable[..., object]]]:
+    for name in dir(plugin):
+        found = inspect.getattr_static(plugin, name, None)
+        function = found.__func__ if isinstance(found, staticmethod | classmethod) else found
+        if inspect.isfunction(function) and not name.startswith("_") and found is not vars(ExecutionProvider).get(name):
+            imported = inspect.ismodule(plugin) and function.__module__ != plugin.__name__
+            if name in HOOKS or not imported:
+                yield name, function
+
+
+def _is_near_miss(name: str, arguments: Set[str], hook: str) -> bool:
+    """The less a method's arguments look like the hook's, the closer its name must be."""
+    spelt, meant = (text.lower().replace("_", "").removeprefix("get") for text in (name, hook))
+    if spelt == "allocator" or hasattr(ExecutionProvider, name):
+        return False
+    likeness = 1 if sorted(spelt) == sorted(meant) else difflib.SequenceMatcher(None, spelt, meant).ratio()
+    if arguments and arguments <= set(HOOKS[hook]):
+        return likeness >= 0.8
+    if not arguments and {"provider", "run"}.issuperset(HOOKS[hook]):
+        return likeness >= 0.9
+    return likeness >= 0.94
 
 
 def _implements(plugin: object, hook: str) -> bool:
@@ -95,7 +146,7 @@ def _implements(plugin: object, hook: str) -> bool:
 
 def _check_signature(hook: str, signature: inspect.Signature) -> str | None:
     for parameter in signature.parameters.values():
-        if parameter.name == "self":
+        if parameter.name in ("self", "cls"):
             continue
         if parameter.name not in HOOKS[hook]:
             return f"its hook '{hook}' takes '{parameter.name}', but the arguments are {', '.join(HOOKS[hook])}"

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import count
 from typing import TYPE_CHECKING
 
 from ort_host import errors
-from ort_host.engine.fusion import Group, contract, make_group
+from ort_host.engine.fusion import Contraction, Group, contract, make_group
 from ort_host.engine.placement import Compiled, Placement
 from ort_host.engine.providers import ProviderHooks
 from ort_host.graph.functions import expand
 from ort_host.graph.viewer import decline_reasons, graph_of
-from ort_host.sdk import CPU_PROVIDER, ComputeCapability, FusedNodeAndGraph, Graph, GraphViewer, Node, NodeComputeInfo
+from ort_host.sdk import (
+    CPU_PROVIDER,
+    ComputeCapability,
+    FusedNodeAndGraph,
+    Graph,
+    GraphViewer,
+    MetaDef,
+    Node,
+    NodeComputeInfo,
+)
 from ort_host.sdk._kernels import describe_signature, find_kernels
 
 if TYPE_CHECKING:
@@ -49,15 +57,20 @@ class _Partitioner:
         for node, reason in decline_reasons(graph).items():
             self.placement.decline(node, provider, reason)
         self._check_claims(graph, provider, claims)
-        # Checking claims for cycles one by one is quadratic, so it is done only if they have one together.
-        singles, groups = self._accept(graph, provider, claims, one_by_one=False)
-        if groups and contract(graph.nodes, groups) is None:
-            singles, groups = self._accept(graph, provider, claims, one_by_one=True)
+        # Many wide claims cost less to check together than one by one.
+        singles, groups = self._accept(graph, provider, claims, None)
+        order = contract(graph.nodes, groups) if groups else None
+        if groups and order is None:
+            self._runtime.logger.warning("%s: claims that would form a cycle are rejected", provider.origin)
+            singles, groups = self._accept(graph, provider, claims, Contraction(graph.nodes))
         for node in singles:
             self._assign_kernel(graph, provider, node)
         if groups:
             compiled = self._compile(graph, provider, groups)
-            graph_of(graph).nodes = contract(graph.nodes, compiled) or []
+            if order is None or len(compiled) < len(groups):
+                order = contract(graph.nodes, compiled)
+            assert order is not None
+            graph_of(graph).nodes = order
 
     def expand_unclaimed(self, top: Graph, providers: Sequence[ProviderHooks]) -> bool:
         """Replaces each node that nobody took with its function body. Returns whether there was any."""
@@ -76,6 +89,8 @@ class _Partitioner:
     def _check_claims(self, graph: GraphViewer, provider: ProviderHooks, claims: Sequence[ComputeCapability]) -> None:
         offered = set(graph.nodes)
         for claim in claims:
+            if not (claim.metadef is None or isinstance(claim.metadef, MetaDef)):
+                raise provider.fault("get_capability", f"gave {claim.metadef!r} as a metadef, not a MetaDef")
             for node in provider.check_list("get_capability", Node, claim.nodes):
                 if node not in offered:
                     raise provider.fault("get_capability", f"claims {node}, which it was not offered")
@@ -84,7 +99,11 @@ class _Partitioner:
                 raise provider.fault("get_capability", f"claims {what}")
 
     def _accept(
-        self, graph: GraphViewer, provider: ProviderHooks, claims: Sequence[ComputeCapability], *, one_by_one: bool
+        self,
+        graph: GraphViewer,
+        provider: ProviderHooks,
+        claims: Sequence[ComputeCapability],
+        cycles: Contraction | None,
     ) -> tuple[list[Node], list[Group]]:
         """The nodes to run by kernel and the groups to compile. Of overlapping claims the first wins."""
         position = {node: index for index, node in enumerate(graph.nodes)}
@@ -92,22 +111,22 @@ class _Partitioner:
         singles: list[Node] = []
         groups: list[Group] = []
         for claim in claims:
-            nodes = sorted(set(claim.nodes), key=position.__getitem__)
-            if not taken.isdisjoint(nodes) or any(map(graph.assigned_provider, nodes)):
+            if not taken.isdisjoint(claim.nodes) or any(map(graph.assigned_provider, claim.nodes)):
                 continue
             if claim.metadef is None:
-                singles += nodes
-            elif all(map(graph.is_free, nodes)):
-                name = claim.metadef.name or f"{provider.type}_{next(self._fused_ids)}"
-                group = make_group(graph, nodes, replace(claim.metadef, name=name))
-                if one_by_one and contract(graph.nodes, [*groups, group]) is None:
-                    self._runtime.logger.warning("%s: its claim %s would form a cycle", provider.origin, name)
-                    self._decline(group, provider, "its claim would form a cycle")
-                    continue
-                groups.append(group)
-            else:
+                singles += claim.nodes
+                taken.update(claim.nodes)
                 continue
-            taken.update(nodes)
+            name = claim.metadef.name or f"{provider.type}_{next(self._fused_ids)}"
+            nodes = sorted(set(claim.nodes), key=position.__getitem__)
+            group = make_group(graph, nodes, MetaDef(name, claim.metadef.domain))
+            if not all(map(graph.is_free, nodes)):
+                self._decline(group, provider, "its claim holds a body of which a part is already taken")
+            elif cycles and not cycles.try_fuse(group):
+                self._decline(group, provider, "its claim would form a cycle")
+            else:
+                groups.append(group)
+                taken.update(nodes)
         return singles, groups
 
     def _assign_kernel(self, graph: GraphViewer, provider: ProviderHooks, node: Node) -> None:
@@ -121,9 +140,7 @@ class _Partitioner:
         """Returns the groups that compiled. The nodes of the others stay on offer."""
         fused_nodes = [FusedNodeAndGraph(group.fused, _view_of(group, graph)) for group in groups]
         try:
-            results = provider.caller("compile")(
-                provider=provider.provider, fused_nodes=fused_nodes, context=self._runtime
-            )
+            results = provider.call_bare("compile", fused_nodes=fused_nodes, context=self._runtime)
         except Exception as error:
             if len(groups) > 1:
                 return [done for group in groups for done in self._compile(graph, provider, [group])]
@@ -135,6 +152,8 @@ class _Partitioner:
         if len(infos) != len(groups):
             raise provider.fault("compile", f"returned {len(infos)} results for {len(groups)} fused nodes")
         for group, info in zip(groups, infos, strict=True):
+            if not callable(info.compute):
+                raise provider.fault("compile", f"gave {type(info.compute).__name__} as the function of {group.fused}")
             self.placement.assign(group.fused, provider)
             self.placement.compiled[group.fused] = Compiled(info, group.nodes)
         return list(groups)

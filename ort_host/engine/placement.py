@@ -1,6 +1,6 @@
 """Who runs what: the partitioner's result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ort_host.engine.providers import ProviderHooks
@@ -13,6 +13,13 @@ class Compiled:
 
     info: NodeComputeInfo
     nodes: Sequence[Node]
+
+    def members(self) -> Iterator[Node]:
+        """The nodes, each followed by all in its bodies."""
+        for node in self.nodes:
+            yield node
+            for body in node.subgraphs.values():
+                yield from (inner for graph in body.walk() for inner in graph.nodes)
 
 
 @dataclass
@@ -28,6 +35,13 @@ class Placement:
     def assign(self, node: Node, provider: ProviderHooks) -> None:
         self.providers[node] = provider
         self.provider_types[node] = provider.type
+
+    def original_assignments(self) -> dict[Node, str]:
+        """The provider of each node, those inside compiled partitions included."""
+        assignments = dict(self.provider_types)
+        for fused, compiled in self.compiled.items():
+            assignments.update(dict.fromkeys(compiled.members(), self.provider_types[fused]))
+        return assignments
 
     def decline(self, node: Node, provider: ProviderHooks, reason: str) -> None:
         self.declined.setdefault(node, {})[provider.type] = reason

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ort_host.engine.dispatch import dispatch_on_types
 from ort_host.engine.executor import Output, Plan, Step, blame
 from ort_host.engine.placement import Placement
+from ort_host.engine.providers import ProviderHooks
 from ort_host.graph.types import UNKNOWN
 from ort_host.sdk import CPU, Compute, Device, Graph, KernelDef, Node, OpKernelInfo, ValueType
 from ort_host.sdk._kernel_info import taken_inputs
@@ -30,32 +30,80 @@ class Planner:
     """
 
     def __init__(self, graph: Graph, placement: Placement, runtime: Runtime, outer: dict[Located, int]) -> None:
-        self.homes: dict[str, Device] = {}
         self._graph = graph
         self._placement = placement
         self._runtime = runtime
         self._outer = outer
+        self._homes: dict[str, Device] = {}
         self._slots: dict[Located, int] = {}
         self._initial: list[Any] = [None]
         self._arguments: dict[int, int] = {}
         self._steps: list[Step] = []
         self._input_count = 0
+        self._busy: dict[Device, ProviderHooks] = {}
 
-    def plan(self, device: Device | None) -> Plan:
-        """The plan takes and returns values on `device`.
+    def plan_function(self, device: Device, caller: ProviderHooks | None = None) -> Plan:
+        """A plan that takes and returns values on `device`. For a body, `caller` runs the node that holds it."""
+        self._input_count = len(self._graph.inputs)
+        self._arguments = {position: self._define(name, device) for position, name in enumerate(self._graph.inputs)}
+        if caller:
+            self._hand_over(caller)
+        self._add_nodes()
+        return self._finish([self._slot(name, device) for name in self._graph.outputs])
 
-        With None it takes the graph's inputs as outer values, and leaves each output at its place in `homes`.
+    def plan_model(self) -> tuple[Plan, list[Located]]:
+        """A plan that takes the graph's inputs as outer values, and what it returns.
+
+        That is each output that is no input: where it is computed, and then on every device that has it anyway.
         """
-        if device is not None:
-            self._input_count = len(self._graph.inputs)
-            self._arguments = {position: self._define(name, device) for position, name in enumerate(self._graph.inputs)}
-        for node in self._graph.nodes:
-            self._steps.append(self._compiled(node) if node in self._placement.compiled else self._kernel(node))
-        results = [self._slot(name, device or self.homes.get(name, CPU)) for name in self._graph.outputs]
-        return Plan(_with_frees(self._steps, results), self._initial, self._arguments, results)
+        self._add_nodes()
+        devices = [CPU, *self._runtime.transfers.devices]
+        results = []
+        for name in dict.fromkeys(self._graph.outputs):
+            if name in self._homes:
+                results += [
+                    (name, device)
+                    for device in dict.fromkeys([self._homes[name], *devices])
+                    if (name, device) in self._slots
+                ]
+            elif name in self._graph.constants:
+                results.append((name, CPU))
+        return self._finish([self._slot(*located) for located in results]), results
 
-    def _compiled(self, node: Node) -> Step:
-        provider, info = self._placement.providers[node], self._placement.compiled[node].info
+    def _add_nodes(self) -> None:
+        for node in self._graph.nodes:
+            provider = self._placement.providers[node]
+            step = self._compiled(node, provider) if node in self._placement.compiled else self._kernel(node, provider)
+            if node.subgraphs:
+                self._settle()
+            if provider.device != CPU:
+                self._hand_over(provider)
+            self._steps.append(step)
+
+    def _finish(self, results: Sequence[int]) -> Plan:
+        self._settle()
+        needed_later = {_NOTHING, *results}
+        for step in reversed(self._steps):
+            touched = {*step.inputs, *[output.slot for output in step.outputs if output]}
+            step.frees = tuple(touched - needed_later)
+            needed_later |= touched
+        return Plan(self._steps, self._initial, self._arguments, results)
+
+    def _hand_over(self, provider: ProviderHooks) -> None:
+        """Providers that share a device do not share queues, so one must finish before the next starts."""
+        if self._runtime.transfers.is_shared(provider.device):
+            previous = self._busy.get(provider.device, provider)
+            if previous is not provider:
+                self._steps.append(_sync_step(previous))
+            self._busy[provider.device] = provider
+
+    def _settle(self) -> None:
+        """Leaves no work on a shared device, as another plan is about to take over."""
+        self._steps += map(_sync_step, self._busy.values())
+        self._busy.clear()
+
+    def _compiled(self, node: Node, provider: ProviderHooks) -> Step:
+        info = self._placement.compiled[node].info
         compute: Compute = info.compute
         if info.create_state is not None:
             try:
@@ -64,93 +112,100 @@ class Planner:
                 raise provider.fault("compile", f"gave {node.name} a create_state that raised {error!r}") from error
             compute = partial(compute, state)
             if info.release_state is not None:
-                self._runtime.on_close(partial(info.release_state, state))
+                self._runtime.on_close(provider, partial(info.release_state, state))
         inputs = [self._slot(name, provider.device) for name in node.inputs]
         outputs = [self._output(name, provider.device) for name in node.outputs]
         return Step(node, provider, compute, inputs, outputs, is_compiled=True)
 
-    def _kernel(self, node: Node) -> Step:
-        provider, kernels = self._placement.providers[node], self._placement.kernels[node]
+    def _kernel(self, node: Node, provider: ProviderHooks) -> Step:
+        kernels, device = self._placement.kernels[node], provider.device
         outer: dict[Located, int] = {}
-        infos = self._kernel_infos(node, kernels, outer)
+        bodies = {
+            attribute: Planner(body, self._placement, self._runtime, outer).plan_function(device, provider)
+            for attribute, body in node.subgraphs.items()
+        }
         try:
-            computes = [info.kernel_def.create(info) for info in infos]
+            compute, taken = self._create(node, provider, kernels, bodies)
         except Exception as error:
             raise blame(node, provider, error) from error
-        taken = set.intersection(*map(taken_inputs, infos))
+        cpu_inputs, cpu_outputs = kernels[0].cpu_inputs, kernels[0].cpu_outputs
         inputs = [
-            _NOTHING
-            if position in taken
-            else self._slot(name, _place(position, kernels[0].cpu_inputs, provider.device))
+            _NOTHING if position in taken else self._slot(name, CPU if position in cpu_inputs else device)
             for position, name in enumerate(node.inputs)
         ]
-        inputs += [self._slot(name, device) for name, device in outer]
+        for located in outer:
+            inputs.append(self._slot(*located))
         outputs = [
-            self._output(name, _place(position, kernels[0].cpu_outputs, provider.device))
-            for position, name in enumerate(node.outputs)
+            self._output(name, CPU if position in cpu_outputs else device) for position, name in enumerate(node.outputs)
         ]
         while outputs and outputs[-1] is None:
             outputs.pop()
-        return Step(node, provider, dispatch_on_types(infos, computes), inputs, outputs)
+        return Step(node, provider, compute, inputs, outputs)
 
-    def _kernel_infos(self, node: Node, kernels: Sequence[KernelDef], outer: dict[Located, int]) -> list[OpKernelInfo]:
-        provider = self._placement.providers[node]
-        bodies = {
-            attribute: Planner(body, self._placement, self._runtime, outer).plan(provider.device)
-            for attribute, body in node.subgraphs.items()
-        }
+    def _create(
+        self, node: Node, provider: ProviderHooks, kernels: Sequence[KernelDef], bodies: Mapping[str, Plan]
+    ) -> tuple[Compute, set[int]]:
+        """The function for a node, and the positions of the constants that it keeps a copy of."""
+        if kernels[0].type_constraints and not all(self._type(name).is_known for name in node.inputs if name):
+            created = [self._create_one(node, provider, kernel, bodies) for kernel in kernels]
+            computes, taken = zip(*created, strict=True)
+            return dispatch_on_types(node, kernels, computes), set.intersection(*taken)
+        return self._create_one(node, provider, kernels[0], bodies)
+
+    def _create_one(
+        self, node: Node, provider: ProviderHooks, kernel: KernelDef, bodies: Mapping[str, Plan]
+    ) -> tuple[Compute, set[int]]:
+        if not kernel.is_factory:
+            return kernel.bind(node), set()
         types = [*map(self._type, node.inputs)], [*map(self._type, node.outputs)]
-        constants = [self._graph.constants.get(name) for name in node.inputs]
+        known = self._graph.constants
+        constants = [known[name] if name in known else None for name in node.inputs]  # noqa: SIM401 - `get` is slow
         handle = partial(provider.call, "execution_handle")
-        return [
-            OpKernelInfo(node, kernel, provider.provider, self._runtime, *types, bodies, constants, handle)
-            for kernel in kernels
-        ]
+        info = OpKernelInfo(node, kernel, provider.provider, self._runtime, *types, bodies, constants, handle)
+        compute = kernel.bind(node)(info)
+        if not callable(compute):
+            raise provider.fault("kernel_registry", f"has a factory that returned {type(compute).__name__}")
+        return compute, taken_inputs(info)
 
     def _slot(self, name: str, device: Device) -> int:
         """Where a value is found on a device, which takes a copy the first time that another device has it."""
+        if (slot := self._slots.get((name, device))) is not None:
+            return slot
         if not name:
             return _NOTHING
-        if (name, device) in self._slots:
-            return self._slots[name, device]
         slot = self._new_slot(name, device)
-        if name in self.homes:
-            self._steps.append(self._copy(name, self.homes[name], device))
+        if name in self._homes:
+            self._add_copy(name, device)
         elif name in self._graph.constants:
             self._initial[slot] = self._runtime.constant_on(device, name, self._graph.constants[name])
         else:
             self._arguments[self._input_count + self._outer.setdefault((name, device), len(self._outer))] = slot
         return slot
 
-    def _copy(self, name: str, source: Device, target: Device) -> Step:
+    def _add_copy(self, name: str, target: Device) -> None:
+        transfers = self._runtime.transfers
+        source = transfers.last_stop(self._homes[name], target)
         node = Node("Copy", (name,), (name,), {"source": source, "target": target}, name=f"{name} to {target}")
         output = Output(self._slots[name, target], name, self._type(name), target)
-        return Step(node, None, partial(self._runtime.transfers.to_device, device=target), [self._slots[name, source]], [output])
+        inputs = [self._slot(name, source)]
+        self._steps.append(Step(node, None, partial(transfers.to_device, device=target), inputs, [output]))
 
     def _output(self, name: str, device: Device) -> Output | None:
         return Output(self._define(name, device), name, self._type(name), device) if name else None
 
     def _define(self, name: str, device: Device) -> int:
-        self.homes[name] = device
+        self._homes[name] = device
         return self._new_slot(name, device)
 
     def _new_slot(self, name: str, device: Device) -> int:
-        self._slots[name, device] = len(self._initial)
+        slot = self._slots[name, device] = len(self._initial)
         self._initial.append(None)
-        return self._slots[name, device]
+        return slot
 
     def _type(self, name: str) -> ValueType:
         return self._graph.model.types.get(name, UNKNOWN)
 
 
-def _place(position: int, pinned_to_cpu: Collection[int], device: Device) -> Device:
-    return CPU if position in pinned_to_cpu else device
+def _sync_step(provider: ProviderHooks) -> Step:
 
-
-def _with_frees(steps: Sequence[Step], results: Sequence[int]) -> list[Step]:
-    needed_later, planned = {_NOTHING, *results}, []
-    for step in reversed(steps):
-        touched = {*step.inputs, *(output.slot for output in step.outputs if output)}
-        planned.append(replace(step, frees=tuple(touched - needed_later)))
-        needed_later |= touched
-    return planned[::-1]
+    return Step(Node("Sync", (), (), name=f"wait for {provider.type}"), None, provider.sync, (), ())

@@ -1,27 +1,37 @@
 """A model made ready to run: rewritten, partitioned, compiled and planned."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ort_host.engine.assignments import Assignment, list_assignments
+from ort_host.engine.ownership import device_owners, own_outputs
 from ort_host.engine.partitioner import partition
 from ort_host.engine.planner import Located, Planner
 from ort_host.engine.providers import ProviderHooks
 from ort_host.engine.runtime import Runtime
+from ort_host.errors import Error, InvalidArgument
 from ort_host.graph.inference import infer_types
 from ort_host.graph.rewrites import optimize
-from ort_host.sdk import CPU, Graph, Run
+from ort_host.sdk import CPU, Allocator, Device, DeviceTensor, Graph, Run, Tensor
 from ort_host.sdk._context import CURRENT_RUN
+from ort_host.sdk._memory import device_of
+from ort_host.sdk._transfers import COMPUTE_QUEUE, DOWNLOAD_QUEUE
+
+SHRINK_ARENAS = "memory.enable_memory_arena_shrinkage"
+
+Target: TypeAlias = Device | Tensor
+"""Where an output goes: onto a device, or into a tensor."""
 
 
 def rewrite(graph: Graph, runtime: Runtime, level: int) -> None:
     """Types the graph, and applies the tool plugins' rewrites and then the host's."""
     infer_types(graph)
-    if runtime.execution_providers.tools_implement("rewrite_graph"):
+    if runtime.execution_providers.implement("rewrite_graph"):
         for part in graph.walk():
-            runtime.execution_providers.call_tools("rewrite_graph", graph=part, context=runtime)
+            runtime.execution_providers.call_all("rewrite_graph", graph=part, context=runtime)
             part.sort()
         infer_types(graph)
     with np.errstate(all="ignore"):
@@ -32,47 +42,124 @@ class Program:
     """Takes over a rewritten graph, and leaves it partitioned and without its constants."""
 
     def __init__(self, graph: Graph, runtime: Runtime) -> None:
-        providers = runtime.execution_providers.hooks
+        providers = runtime.execution_providers
         inputs: dict[Located, int] = {}
         with np.errstate(all="ignore"):
-            placement = partition(graph, providers, runtime)
-            self.plan = Planner(graph, placement, runtime, inputs).plan(None)
-        self.inputs: Sequence[Located] = list(inputs)
-        self.assignments: Sequence[Assignment] = list_assignments(graph, placement)
-        self.transfers = runtime.transfers
-        self._devices = [provider for provider in providers if provider.device != CPU]
-        self._observers = [provider for provider in providers if _observes_runs(provider)]
+            placement = partition(graph, providers.hooks, runtime)
+            providers.assignments = placement.original_assignments()
+            self._plan, self._results = Planner(graph, placement, runtime, inputs).plan_model()
+        runtime.finish_uploads()
         graph.constants.clear()
+        self.inputs: Sequence[Located] = list(inputs)
+        self.homes = dict(reversed(self._results))
+        self.transfers = runtime.transfers
+        self._graph, self._placement, self._runtime = graph, placement, runtime
+        self._input_names = [name for name, _ in self.inputs]
+        self._result_names = [name for name, _ in self._results]
+        self._devices = [provider for provider in providers.hooks if provider.device != CPU]
+        self._observers = [provider for provider in providers.hooks if provider.observes_runs()]
+
+    @cached_property
+    def assignments(self) -> Sequence[Assignment]:
+        return list_assignments(self._graph, self._placement)
 
     @np.errstate(all="ignore")
-    def run(self, feeds: Mapping[str, Any], run: Run, deliver: Callable[[Sequence[Any]], Any]) -> Any:
-        """Feeds may be on any device. `deliver` gets the outputs, each where it was computed, within the run."""
+    def run(
+        self, feeds: dict[str, Any], names: Sequence[str], run: Run, targets: Sequence[Target] | None = None
+    ) -> list[Any]:
+        """The named outputs, in host memory or at their `targets`. It takes over `feeds`, which may be anywhere."""
         token = CURRENT_RUN.set(run)
+        try:
+            if self._devices or self._observers or run.settings is not None:
+                return self._run_with_hooks(feeds, names, run, targets)
+            return self._compute(feeds, names, targets)
+        finally:
+            CURRENT_RUN.reset(token)
+
+    def _run_with_hooks(
+        self, feeds: dict[str, Any], names: Sequence[str], run: Run, targets: Sequence[Target] | None
+    ) -> list[Any]:
+        run.raise_if_terminated()
+        arenas = self._arenas_to_shrink(run.config.get(SHRINK_ARENAS, ""))
         started = []
         try:
             for provider in self._observers:
                 provider.call("on_run_start", run=run)
                 started.append(provider)
-            move = self.transfers.to_device
-            return deliver(self.plan(*[move(feeds[name], device) for name, device in self.inputs]))
+            results = self._compute(feeds, names, targets)
         finally:
-            CURRENT_RUN.reset(token)
-            if started or self._devices:
-                self._finish(started, run)
-
-    def _finish(self, started: Sequence[ProviderHooks], run: Run) -> None:
-        # Uploads may still be reading the caller's arrays, so no run returns before its devices are idle.
-        calls = [(provider, "on_run_end", {"run": run}) for provider in started]
-        calls += [(provider, "sync", {}) for provider in self._devices]
-        failures = []
-        for provider, hook, arguments in calls:
-            try:
-                provider.call(hook, **arguments)
-            except Exception as error:
-                failures.append(error)
+            failures = self._end(started, run)
+            for arena in arenas:
+                arena.shrink()
         if failures:
             raise failures[0]
+        return results
+
+    def _compute(self, feeds: dict[str, Any], names: Sequence[str], targets: Sequence[Target] | None) -> list[Any]:
+        if self._devices or targets is not None:
+            return self._compute_anywhere(feeds, names, targets or [CPU] * len(names))
+        results = self._plan(*map(feeds.__getitem__, self._input_names))
+        for position, name in enumerate(self._result_names):
+            feeds[name] = results[position]
+        return own_outputs(map(feeds.__getitem__, names), set(), self.transfers)
+
+    def _compute_anywhere(self, feeds: dict[str, Any], names: Sequence[str], targets: Sequence[Target]) -> list[Any]:
+        copies = {name: {device_of(value): value} for name, value in feeds.items()}
+        results = self._plan(*[self._on(device, copies[name], COMPUTE_QUEUE) for name, device in self.inputs])
+        for (name, device), value in zip(self._results, results, strict=True):
+            copies.setdefault(name, {})[device] = value
+        values = [self._fetch(copies[name], target) for name, target in zip(names, targets, strict=True)]
+        values = own_outputs(values, device_owners([*feeds.values(), *self._runtime.uploaded]), self.transfers)
+        # Only now, because a target may also be a feed of which some output is a view.
+        for name, value, target in zip(names, values, targets, strict=True):
+            if not isinstance(target, Device):
+                self._write(name, value, target)
+        return values
+
+    def _fetch(self, copies: dict[Device, Any], target: Target) -> Any:
+        if isinstance(target, Device):
+            return self._on(target, copies, _queue_to(target))
+        return copies.get(device_of(target), next(iter(copies.values())))
+
+    def _on(self, device: Device, copies: dict[Device, Any], queue_id: int) -> Any:
+        """A value on a device. `copies` keeps it and any stop on its way, so that it is copied there once."""
+        if device not in copies:
+            source = self.transfers.last_stop(next(iter(copies)), device)
+            copies[device] = self.transfers.to_device(self._on(source, copies, queue_id), device, queue_id)
+        return copies[device]
+
+    def _write(self, name: str, value: Any, target: Tensor) -> None:
+        if not isinstance(value, np.ndarray | DeviceTensor):
+            raise InvalidArgument(f"output '{name}' is no tensor, so it cannot be bound to one")
+        try:
+            self.transfers.copy_tensor(value, target, _queue_to(device_of(target)))
+        except InvalidArgument as error:
+            raise InvalidArgument(f"output '{name}' does not fit the tensor that is bound to it: {error}") from error
+
+    def _end(self, started: Sequence[ProviderHooks], run: Run) -> list[Error]:
+        """Calls every hook that is due, whichever of them fail."""
+        calls = [partial(provider.call, "on_run_end", run=run) for provider in started]
+        # Uploads may still be reading the caller's arrays, so no run returns before its devices are idle.
+        calls += [partial(provider.call, "sync") for provider in self._devices]
+        failures = []
+        for call in calls:
+            try:
+                call()
+            except Error as error:
+                failures.append(error)
+        return failures
+
+    def _arenas_to_shrink(self, entry: str) -> list[Allocator]:
+        """The allocators of devices that are written as in `cpu:0;sim:1`."""
+        arenas = []
+        for name in filter(None, map(str.strip, entry.split(";"))):
+            device = name if ":" in name else f"{name}:0"
+            found = [each for each in self._runtime.execution_providers.allocators if str(each.info.device) == device]
+            if not found:
+                raise InvalidArgument(f"{SHRINK_ARENAS} names '{name}', where this session has no allocator")
+            arenas += found
+        return arenas
 
 
-def _observes_runs(provider: ProviderHooks) -> bool:
-    return any(provider.caller(hook).get_hookimpls() for hook in ("on_run_start", "on_run_end"))
+def _queue_to(device: Device) -> int:
+    return DOWNLOAD_QUEUE if device == CPU else COMPUTE_QUEUE

@@ -9,7 +9,7 @@ from typing import Any
 import pluggy
 
 from ort_host.engine.discovery import check_provider, origin_of
-from ort_host.engine.hooks import Defaults, HookManager, check_hooks
+from ort_host.engine.hooks import Plugins, check_hooks
 from ort_host.errors import EPFail, Error, Fail
 from ort_host.sdk import Allocator, Device, ExecutionProvider, KernelRegistry, MemoryInfo, Node, Tensor
 
@@ -17,39 +17,35 @@ from ort_host.sdk import Allocator, Device, ExecutionProvider, KernelRegistry, M
 class ProviderHooks:
     """Calls the hooks of one provider, through the tool plugins that wrap them."""
 
-    def __init__(self, provider: ExecutionProvider, manager: HookManager, peers: Sequence[object]) -> None:
+    def __init__(self, provider: ExecutionProvider, plugins: Plugins) -> None:
         self.provider = provider
         self.type = provider.type
+        self.device = provider.device
         self.origin = origin_of(provider)
         self.allocators: Sequence[Allocator] = ()
-        self._manager = manager
-        self._peers = peers
+        self._plugins = plugins
         self._callers: dict[str, pluggy.HookCaller] = {}
 
-    @property
-    def device(self) -> Device:
-        return self.provider.device
-
-    def caller(self, hook: str) -> pluggy.HookCaller:
-        if hook not in self._callers:
-            implementers = [impl.plugin for impl in getattr(self._manager.hook, hook).get_hookimpls()]
-            stays = self.provider if self.provider in implementers else self._peers[0]
-            self._callers[hook] = self._manager.subset_hook_caller(hook, (p for p in self._peers if p is not stays))
-        return self._callers[hook]
-
     def call(self, hook: str, **arguments: Any) -> Any:
+        """Calls a hook, and blames the provider for any exception that is not one of ours."""
         try:
-            return self.caller(hook)(provider=self.provider, **arguments)
+            return self.call_bare(hook, **arguments)
         except Error:
             raise
         except Exception as error:
             raise self.fault(hook, f"raised {error!r}") from error
 
+    def call_bare(self, hook: str, **arguments: Any) -> Any:
+        return self._caller(hook)(provider=self.provider, **arguments)
+
+    def observes_runs(self) -> bool:
+        return any(self._caller(hook).get_hookimpls() for hook in ("on_run_start", "on_run_end"))
+
     def call_for_list(self, hook: str, kind: builtins.type, **arguments: Any) -> Sequence[Any]:
         return self.check_list(hook, kind, self.call(hook, **arguments))
 
     def check_list(self, hook: str, kind: builtins.type, results: object) -> Sequence[Any]:
-        if not isinstance(results, list | tuple):
+        if not isinstance(results, (list, tuple)):
             raise self.fault(hook, f"returned {type(results).__name__}, not a list of {kind.__name__}")
         for result in results:
             if not isinstance(result, kind):
@@ -79,26 +75,34 @@ class ProviderHooks:
     def sync(self) -> None:
         self.call("sync")
 
+    def _caller(self, hook: str) -> pluggy.HookCaller:
+        if hook not in self._callers:
+            self._callers[hook] = self._plugins.caller_for(self.provider, hook)
+        return self._callers[hook]
+
 
 class ExecutionProviders:
     """A session's providers, in priority order, registered with its tool plugins in a pluggy manager of its own."""
 
     def __init__(self, tools: Mapping[str, object] | None = None) -> None:
         self.hooks: list[ProviderHooks] = []
-        self._tools = dict(tools or {})
-        self._manager = HookManager()
-        self._peers: list[object] = [Defaults()]
-        self._manager.register(self._peers[0])
+        self.assignments: Mapping[Node, str] = {}
+        self._plugins = Plugins()
+        self._tools = {f"the tool plugin {name}": tool for name, tool in (tools or {}).items()}
         for origin, tool in self._tools.items():
             if fault := check_hooks(tool):
-                raise EPFail(f"the tool plugin {origin} cannot be used: {fault}")
-            self._manager.register(tool, origin)
+                raise EPFail(f"{origin} cannot be used: {fault}")
+            self._plugins.register(tool, origin)
 
     def __iter__(self) -> Iterator[ExecutionProvider]:
         return (hooks.provider for hooks in self.hooks)
 
     def __len__(self) -> int:
         return len(self.hooks)
+
+    @property
+    def allocators(self) -> list[Allocator]:
+        return [allocator for hooks in self.hooks for allocator in hooks.allocators]
 
     def add(self, provider: ExecutionProvider, shared_allocators: Sequence[Allocator] = ()) -> None:
         """Appends a provider. One whose type or allocator is already present is refused, and nothing changes."""
@@ -108,43 +112,46 @@ class ExecutionProviders:
             raise Fail(f"the provider {provider.type} has already been added")
         if fault := check_provider(type(provider)):
             raise EPFail(f"{origin_of(provider)} cannot be used: {fault}")
-        hooks = ProviderHooks(provider, self._manager, self._peers)
-        self._manager.register(provider, provider.type)
-        self._peers.append(provider)
+        if not isinstance(provider.device, Device):
+            raise EPFail(f"{origin_of(provider)} cannot be used: its `device` is {provider.device!r}, not a Device")
+        hooks = ProviderHooks(provider, self._plugins)
+        self._plugins.register(provider, hooks.origin)
+        self._plugins.providers.append(provider)
         try:
             self._read_allocators(hooks, shared_allocators)
         except Error:
-            self._manager.unregister(self._peers.pop())
+            self._plugins.manager.unregister(self._plugins.providers.pop())
             raise
         self.hooks.append(hooks)
         for present in self.hooks:
             present._callers.clear()
 
-    def get(self, key: str | MemoryInfo) -> ExecutionProvider | None:
-        """The provider of a type, or the one that has an allocator with this memory info."""
+    def get(self, key: str | Node | MemoryInfo) -> ExecutionProvider | None:
+        """The provider of a type, the one that took a node, or the one that has an allocator with this memory info."""
+        wanted = self.assignments.get(key) if isinstance(key, Node) else key
         for hooks in self.hooks:
-            if key == hooks.type or any(key == allocator.info for allocator in hooks.allocators):
+            if wanted == hooks.type or any(wanted == allocator.info for allocator in hooks.allocators):
                 return hooks.provider
         return None
 
-    def get_for_node(self, node: Node, assignments: Mapping[Node, str]) -> ExecutionProvider | None:
-        return self.get(assignments.get(node, ""))
+    def implement(self, hook: str) -> bool:
+        return bool(self._plugins.implementers(hook))
 
-    def call_tools(self, hook: str, **arguments: Any) -> list[tuple[str, Any]]:
-        """Calls a hook of the tool plugins, in their order. Returns each one's name and result."""
+    def call_all(self, hook: str, **arguments: Any) -> list[tuple[str, Any]]:
+        """Calls a hook that is for no one provider: on the tool plugins, then the providers. Says who returned what."""
+        manager, implementers = self._plugins.manager, self._plugins.implementers(hook)
         results = []
-        for origin, tool in self._tools.items():
-            caller = self._manager.subset_hook_caller(hook, self._manager.get_plugins() - {tool})
+        for origin, plugin in [*self._tools.items(), *((hooks.origin, hooks.provider) for hooks in self.hooks)]:
+            if plugin not in implementers:
+                continue
+            caller = manager.subset_hook_caller(hook, [other for other in implementers if other is not plugin])
             try:
                 results += [(origin, result) for result in caller(**arguments)]
             except Error:
                 raise
             except Exception as error:
-                raise EPFail(f"the tool plugin {origin}: its hook '{hook}' raised {error!r}") from error
+                raise EPFail(f"{origin}: its hook '{hook}' raised {error!r}") from error
         return results
-
-    def tools_implement(self, hook: str) -> bool:
-        return any(impl.plugin not in self._peers for impl in getattr(self._manager.hook, hook).get_hookimpls())
 
     def _read_allocators(self, hooks: ProviderHooks, shared: Sequence[Allocator]) -> None:
         hooks.allocators = hooks.call_for_list("allocators", Allocator)

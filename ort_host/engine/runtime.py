@@ -1,8 +1,7 @@
 """One session's providers at work: the engine's side of `SessionContext`."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ort_host.engine.executor import Plan
@@ -12,7 +11,20 @@ from ort_host.engine.providers import ExecutionProviders, ProviderHooks
 from ort_host.errors import EPFail, Fail, InvalidArgument
 from ort_host.graph.schemas import Schemas
 from ort_host.graph.viewer import graph_of
-from ort_host.sdk import CPU, CPU_PROVIDER, Array, DataTransferManager, Device, Graph, GraphViewer, KernelRegistry
+from ort_host.sdk import (
+    CPU,
+    CPU_PROVIDER,
+    Array,
+    DataTransferManager,
+    Device,
+    ExecutionProvider,
+    Graph,
+    GraphViewer,
+    KernelRegistry,
+    MemoryInfo,
+    Node,
+)
+from ort_host.sdk._transfers import UPLOAD_QUEUE
 
 DISABLE_FALLBACK = "session.disable_cpu_ep_fallback"
 
@@ -37,7 +49,11 @@ class Runtime:
         self.registries = {name: [*custom, own[name]] if name in own else custom for name in self.providers}
         self.schemas = Schemas(schema for registry in (*custom, *own.values()) for schema in registry.schemas)
         self._device_constants: dict[tuple[str, Device], Any] = {}
-        self._cleanup = ExitStack()
+        self._uploading = False
+        self._releases: list[tuple[ProviderHooks, Callable[[], None]]] = []
+
+    def get_provider(self, key: str | Node | MemoryInfo) -> ExecutionProvider | None:
+        return self.execution_providers.get(key)
 
     def build(self, graph: GraphViewer, providers: Sequence[str]) -> Plan:
         whole = graph_of(graph)
@@ -62,19 +78,38 @@ class Runtime:
         if device == CPU:
             return array
         if (name, device) not in self._device_constants:
-            self._device_constants[name, device] = self.transfers.to_device(array, device)
+            self._device_constants[name, device] = self.transfers.to_device(array, device, UPLOAD_QUEUE)
+            self._uploading = True
         return self._device_constants[name, device]
 
-    def on_close(self, release: Callable[[], None]) -> None:
-        self._cleanup.callback(release)
+    def finish_uploads(self) -> None:
+        if self._uploading:
+            self._uploading = False
+            self.transfers.sync()
+
+    @property
+    def uploaded(self) -> Iterable[Any]:
+        """The constants that are on devices."""
+        return list(self._device_constants.values())
+
+    def on_close(self, provider: ProviderHooks, release: Callable[[], None]) -> None:
+        self._releases.append((provider, release))
 
     def close(self) -> None:
+        """Releases each state once, the newest first."""
         self._device_constants.clear()
-        self._cleanup.close()
+        while self._releases:
+            provider, release = self._releases.pop()
+            try:
+                release()
+            except Exception as error:
+                self.logger.warning("%s", provider.fault("compile", f"gave a release_state that raised {error!r}"))
 
     def _build(self, graph: Graph, providers: Sequence[str]) -> Plan:
         placement = partition(graph, [*map(self._hooks, providers)], self)
-        return Planner(graph, placement, self, {}).plan(CPU)
+        plan = Planner(graph, placement, self, {}).plan_function(CPU)
+        self.finish_uploads()
+        return plan
 
     def _hooks(self, provider: str) -> ProviderHooks:
         if provider not in self.providers:
@@ -83,9 +118,9 @@ class Runtime:
 
 
 def _tool_registries(providers: ExecutionProviders) -> list[KernelRegistry]:
-    results = providers.call_tools("custom_kernels")
+    results = providers.call_all("custom_kernels")
     for origin, result in results:
         if not isinstance(result, KernelRegistry):
             wrong = f"returned {type(result).__name__}, not a KernelRegistry"
-            raise EPFail(f"the tool plugin {origin}: its hook 'custom_kernels' {wrong}")
+            raise EPFail(f"{origin}: its hook 'custom_kernels' {wrong}")
     return [registry for _, registry in results]

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -17,9 +17,6 @@ from ort_host.graph.ir import Node
 from ort_host.graph.schemas import OperatorSchema
 from ort_host.graph.types import DType, ValueType
 from ort_host.graph.viewer import GraphViewer
-
-if TYPE_CHECKING:
-    from ort_host.sdk._kernel_info import OpKernelInfo
 
 Compute: TypeAlias = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -52,11 +49,6 @@ class KernelDef:
                 if allowed is not None and value_type.dtype is not None and value_type.dtype not in allowed:
                     return False
         return True
-
-    def create(self, info: OpKernelInfo) -> Compute:
-        """The function that runs one node."""
-        bound = self.bind(info.node)
-        return bound(info) if self.is_factory else bound
 
     def bind(self, node: Node) -> Callable[..., Any]:
         """`function`, with those of the node's attributes that it takes."""

@@ -11,7 +11,6 @@ from ort_host.errors import Fail, InvalidArgument
 from ort_host.graph.types import DType
 from ort_host.sdk._memory import CPU, Allocator, Device, DeviceTensor, Tensor, device_of
 
-
 COMPUTE_QUEUE = 0
 UPLOAD_QUEUE = 1
 DOWNLOAD_QUEUE = 2

@@ -1,4 +1,4 @@
-"""Checks what a caller feeds, and makes sure that what it gets back is its own."""
+"""Checks what a caller feeds."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,10 +7,13 @@ import numpy as np
 
 from ort_host.errors import InvalidArgument
 from ort_host.sdk import Array, DeviceTensor, ValueType
+from ort_host.session.values import OrtValue
 
 
 def check_feed(name: str, value: Any, expected: ValueType) -> Any:
     """The value in the form that kernels take. Arrays become read-only, so that nothing can alter the caller's."""
+    if isinstance(value, OrtValue):
+        value = value._value
     if expected.kind == "tensor":
         return _check_tensor(name, value, expected)
     assert expected.element is not None
@@ -26,31 +29,12 @@ def check_feed(name: str, value: Any, expected: ValueType) -> Any:
     raise InvalidArgument(f"input '{name}' is {type(value).__name__}, but the model takes {expected}")
 
 
-def own_outputs(values: Sequence[Any], owners: set[int] | None = None) -> list[Any]:
-    """The values, with a copy for each array that is strided or shares memory with a feed, a weight or another.
-
-    Feeds and weights are read-only, and so is every view of them.
-    """
-    owners = set() if owners is None else owners
-    owned = []
-    for value in values:
-        if isinstance(value, np.ndarray):
-            owner, flags = id(value if value.base is None else value.base), value.flags
-            if owner in owners or not (flags.writeable and flags.c_contiguous):
-                value = value.copy()
-            owners.add(owner)
-        elif isinstance(value, list):
-            value = own_outputs(value, owners)
-        owned.append(value)
-    return owned
-
-
 def _check_tensor(name: str, value: Any, expected: ValueType) -> Any:
     if not isinstance(value, DeviceTensor):
         value = (value if type(value) is np.ndarray else _as_array(name, value, expected)).view()
         if value.dtype.kind in "OUST" or not value.dtype.isnative:
             value = _native(name, value)
-        value.flags.writeable = False
+        value.setflags(write=False)
     if expected.dtype is not None and value.dtype != expected.dtype:
         wanted = "str" if expected.dtype.hasobject else expected.dtype.name
         given = "str" if value.dtype.hasobject else value.dtype.name

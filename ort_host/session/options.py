@@ -1,10 +1,16 @@
 """Settings for a session and for a run."""
 
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
 
 from ort_host.errors import InvalidArgument
-from ort_host.sdk import KernelRegistry
+from ort_host.sdk import CPU_PROVIDER, KernelRegistry, OperatorSchema, ValueType
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -40,6 +46,29 @@ class SessionOptions:
     def add_kernel_registry(self, registry: KernelRegistry) -> None:
         """Adds custom operators, or kernels that take the place of a provider's own."""
         self._registries.append(registry)
+
+    def add_custom_operator(
+        self,
+        op_type: str,
+        function: Callable[..., Any],
+        *,
+        domain: str,
+        output_types: Sequence[npt.DTypeLike | ValueType] | None = None,
+    ) -> None:
+        """Runs every version of an operator by a function, which is called as a kernel of the cpu provider is.
+
+        It takes the inputs by position and any attributes as keyword-only arguments, and returns an array or a tuple
+        of them. `output_types` lets providers that need known types take the nodes that follow.
+        """
+        if not callable(function):
+            raise InvalidArgument(f"the operator {op_type} needs a function, not {type(function).__name__}")
+        types = [given if isinstance(given, ValueType) else ValueType(np.dtype(given)) for given in output_types or ()]
+        domain = "" if domain == "ai.onnx" else domain
+        registry = KernelRegistry(CPU_PROVIDER)
+        # It may keep state or draw random numbers, so it is never folded or merged.
+        registry.define(OperatorSchema(op_type, domain, infer=lambda node, inputs: types, deterministic=False))
+        registry.op(op_type, since=1, until=sys.maxsize, domain=domain)(function)
+        self.add_kernel_registry(registry)
 
 
 @dataclass(slots=True, kw_only=True)

@@ -42,16 +42,20 @@ def create_providers(requests: Sequence[Request], *, hint: bool) -> list[Executi
     wanted = list(requests) or [(name, {}) for name in available_providers(defaults_only=True)]
     if CPU_PROVIDER in installed_providers():
         wanted.append((CPU_PROVIDER, {}))
-    created: dict[str, ExecutionProvider] = {}
-    for request in wanted:
-        if type_of(request) not in created and (provider := _create(*request)):
-            created[type_of(request)] = provider
+    created: list[ExecutionProvider] = []
+    for choice, options in wanted:
+        present = [getattr(provider, "type", None) for provider in created]
+        if isinstance(choice, ExecutionProvider):
+            created.append(choice)
+        # Options may give an instance another type, so that a session can use several devices of one kind.
+        elif (options or choice not in present) and (new := _create(choice, options)) and new.type not in present:
+            created.append(new)
     if not created:
         raise Fail(
             "no execution provider is installed. Install ort-host-cpu, which runs every model, "
             "and ort-host-numba-jit, which runs them fast."
         )
-    return list(created.values())
+    return created
 
 
 def type_of(request: Request) -> str:
@@ -67,9 +71,7 @@ def _request(choice: object, options: ProviderOptions) -> Request:
     raise InvalidArgument(f"a provider is a name, a (name, options) pair or an ExecutionProvider, not {choice!r}")
 
 
-def _create(choice: str | ExecutionProvider, options: ProviderOptions) -> ExecutionProvider | None:
-    if isinstance(choice, ExecutionProvider):
-        return choice
+def _create(choice: str, options: ProviderOptions) -> ExecutionProvider | None:
     installed = installed_providers().get(choice)
     if installed and (installed.fault or not installed.unavailable_reason):
         return installed.create(options)

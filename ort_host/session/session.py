@@ -11,8 +11,9 @@ from ort_host.engine.providers import ExecutionProviders
 from ort_host.engine.runtime import DISABLE_FALLBACK, Runtime
 from ort_host.errors import Fail, InvalidArgument
 from ort_host.graph.loading import ModelMetadata, ModelSource, load
-from ort_host.sdk import CPU, CPU_PROVIDER, Run, default_thread_count
-from ort_host.session.feeds import own_outputs
+from ort_host.sdk import CPU_PROVIDER, AllocatorStats, MemoryInfo, Run, default_thread_count
+from ort_host.sdk._memory import device_of
+from ort_host.session.binding import IOBinding
 from ort_host.session.logs import session_logger
 from ort_host.session.options import RunOptions, SessionOptions
 from ort_host.session.selection import (
@@ -23,7 +24,9 @@ from ort_host.session.selection import (
     read_requests,
     type_of,
 )
+from ort_host.session.shared_allocators import shared_allocators
 from ort_host.session.signature import NodeArg, Signature
+from ort_host.session.values import OrtValue, offer_devices
 
 
 class InferenceSession:
@@ -43,25 +46,50 @@ class InferenceSession:
         requests = read_requests(providers, provider_options)
         self._runtime = _create_runtime(self._options, requests)
         self._finalizer = weakref.finalize(self, self._runtime.close)
-        graph, self._metadata = load(path_or_bytes, self._runtime.schemas)
+        try:
+            self._load(path_or_bytes)
+            if self._runtime.config.get(DISABLE_FALLBACK) == "1" and CPU_PROVIDER not in map(type_of, requests):
+                _refuse_cpu_nodes(self._program.assignments)
+        except BaseException:
+            self._finalizer()  # The traceback would keep this session, and so its providers' states.
+            raise
+        offer_devices(self, self._runtime.transfers)
+
+    def _load(self, source: ModelSource) -> None:
+        graph, self._metadata = load(source, self._runtime.schemas)
         rewrite(graph, self._runtime, self._options.graph_optimization_level)
-        self._signature = Signature(graph)
+        self._signature = Signature(graph, self._runtime.transfers.devices)
         self._program = Program(graph, self._runtime)
-        if self._runtime.config.get(DISABLE_FALLBACK) == "1" and CPU_PROVIDER not in map(type_of, requests):
-            _refuse_cpu_nodes(self._program.assignments)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
         """Computes the named outputs, or all of them. They share memory with nothing else."""
-        positions = self._signature.positions(output_names)
-        move = self._program.transfers.to_device
+        names = self._signature.check_outputs(output_names)
+        return self._program.run(self._signature.check_feeds(input_feed), names, Run(run_options))
 
-        def fetch(outputs: Sequence[Any]) -> list[Any]:
-            return own_outputs([move(outputs[position], CPU) for position in positions])
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """Like `run`, but each output stays on the device that computed it."""
+        program, names = self._program, self._signature.check_outputs(output_names)
+        feeds = self._signature.check_feeds(input_dict_ort_values)
+        homes = [program.homes.get(name) or device_of(feeds[name]) for name in names]
+        results = program.run(feeds, names, Run(run_options), homes)
+        return [OrtValue(result, program.transfers) for result in results]
 
-        results: list[Any] = self._program.run(self._signature.check_feeds(input_feed), Run(run_options), fetch)
-        return results
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        iobinding._run(self, Run(run_options))
+
+    def get_allocator_stats(self) -> dict[MemoryInfo, AllocatorStats]:
+        """What each of the providers' allocators has handed out."""
+        return {allocator.info: allocator.stats() for allocator in self._runtime.execution_providers.allocators}
 
     def get_inputs(self) -> list[NodeArg]:
         return self._signature.inputs(overridable=False)
@@ -95,7 +123,7 @@ def _create_runtime(options: SessionOptions, requests: Sequence[Request]) -> Run
     providers = ExecutionProviders({**installed_tools(), **tools})
     logger = session_logger(options.log_severity_level)
     for provider in create_providers(requests, hint=options.log_severity_level <= 2):
-        providers.add(provider)
+        providers.add(provider, shared_allocators(options._config))
     threads = options.intra_op_num_threads or default_thread_count()
     return Runtime(providers, options._registries, threads, dict(options._config), logger)
 

@@ -1,12 +1,15 @@
 """A model's inputs and outputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ort_host.errors import InvalidArgument
 from ort_host.graph.types import UNKNOWN, Dimension
-from ort_host.sdk import Graph, ValueType
+from ort_host.sdk import CPU, Device, DType, Graph, ValueType
+from ort_host.sdk._memory import device_of
 from ort_host.session.feeds import check_feed
 
 
@@ -20,7 +23,7 @@ class NodeArg:
 
 
 class Signature:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, devices: Collection[Device]) -> None:
         model = graph.model
         self.defaults = dict(model.input_defaults)
         self.input_types = {name: model.types.get(name, UNKNOWN) for name in graph.inputs}
@@ -31,7 +34,9 @@ class Signature:
         ]
         absent = {name: None for name, value_type in self.input_types.items() if value_type.kind == "optional"}
         self._unfed = {**absent, **self.defaults}
-        self._positions = {name: position for position, name in enumerate(graph.outputs)}
+        self._fetchable = frozenset(graph.outputs)
+        self._devices = {CPU, *devices}
+        self._last_passed: dict[str, tuple[DType, tuple[int, ...]]] = {}
 
     def inputs(self, *, overridable: bool) -> list[NodeArg]:
         chosen = [name for name in self.input_types if (name in self.defaults) == overridable]
@@ -48,22 +53,40 @@ class Signature:
         if checked.keys() != self.input_types.keys():
             if missing := [name for name in self.input_types if name not in checked]:
                 raise ValueError(f"the inputs {missing} are missing from the feed, which has {list(feeds)}")
-            unknown = next(name for name in feeds if name not in self.input_types)
-            raise InvalidArgument(f"the model has no input {unknown!r}. Its inputs are {list(self.input_types)}.")
+            raise self._unknown_input(next(name for name in feeds if name not in self.input_types))
         for name in feeds:
-            checked[name] = check_feed(name, checked[name], self.input_types[name])
+            value = checked[name]
+            if type(value) is np.ndarray and (value.dtype, value.shape) == self._last_passed.get(name):
+                value = checked[name] = value.view()
+                value.setflags(False)
+            else:
+                checked[name] = self.check_input(name, value)
         return checked
 
-    def positions(self, output_names: Sequence[str] | None) -> Sequence[int]:
-        """Where the named outputs are among all. No names mean every output."""
+    def check_input(self, name: str, value: Any) -> Any:
+        if name not in self.input_types:
+            raise self._unknown_input(name)
+        checked = check_feed(name, value, self.input_types[name])
+        if isinstance(checked, np.ndarray):
+            if not checked.dtype.hasobject:
+                self._last_passed[name] = (checked.dtype, checked.shape)
+        elif (device := device_of(checked)) not in self._devices:
+            raise InvalidArgument(f"input '{name}' is on {device}, but none of this session's providers is")
+        return checked
+
+    def check_outputs(self, output_names: Sequence[str] | None) -> Sequence[str]:
+        """The names to fetch. No names mean every output."""
         if not output_names:
-            return range(len(self.output_names))
+            return self.output_names
         if isinstance(output_names, str):
             raise InvalidArgument(f"output_names must be a list of names, such as [{output_names!r}]")
-        for name in output_names:
-            if name not in self._positions:
-                raise InvalidArgument(f"the model has no output {name!r}. Its outputs are {self.output_names}.")
-        return [self._positions[name] for name in output_names]
+        if not self._fetchable.issuperset(output_names):
+            unknown = next(name for name in output_names if name not in self._fetchable)
+            raise InvalidArgument(f"the model has no output {unknown!r}. Its outputs are {self.output_names}.")
+        return output_names
+
+    def _unknown_input(self, name: str) -> InvalidArgument:
+        return InvalidArgument(f"the model has no input {name!r}. Its inputs are {list(self.input_types)}.")
 
 
 def _output_type(declared: ValueType, inferred: ValueType) -> ValueType:

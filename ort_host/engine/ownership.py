@@ -1,0 +1,44 @@
+"""Makes sure that what a run returns is the caller's own."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ort_host.sdk import DataTransferManager, DeviceTensor
+
+
+def own_outputs(values: Iterable[Any], owners: set[int], transfers: DataTransferManager) -> list[Any]:
+    """The values, with a copy for each tensor that is strided or shares memory with a feed, a weight or another.
+
+    In host memory feeds and weights are read-only, and so is every view of them. On devices `owners` names them.
+    """
+    owned = []
+    for value in values:
+        if isinstance(value, np.ndarray):
+            base = value.base
+            owner, flags = id(value if base is None else base), value.flags
+            if owner in owners or not (flags.writeable and flags.c_contiguous):
+                value = value.copy()
+            owners.add(owner)
+        elif isinstance(value, list):
+            value = own_outputs(value, owners, transfers)
+        elif isinstance(value, DeviceTensor):
+            owner = id(value.base or value)
+            if owner in owners:
+                shared, value = value, transfers.empty(value.shape, value.dtype, value.device)
+                transfers.copy_tensor(shared, value)
+            owners.add(owner)
+        owned.append(value)
+    return owned
+
+
+def device_owners(values: Iterable[Any]) -> set[int]:
+    """Stands for the device memory of some values, for as long as they live."""
+    owners = set()
+    for value in values:
+        if isinstance(value, DeviceTensor):
+            owners.add(id(value.base or value))
+        elif isinstance(value, list):
+            owners |= device_owners(value)
+    return owners

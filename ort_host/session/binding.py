@@ -1,0 +1,142 @@
+"""Inputs and outputs that are tied to a session ahead of its runs, on any device."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ort_host.errors import InvalidArgument
+from ort_host.sdk import CPU, Device, DeviceTensor, DType, Run, Tensor
+from ort_host.sdk._memory import device_of
+from ort_host.sdk._transfers import UPLOAD_QUEUE
+from ort_host.session.values import OrtValue, checked_shape, dtype_of, named_device
+
+if TYPE_CHECKING:
+    from ort_host.session.session import InferenceSession
+
+
+class IOBinding:
+    """Feeds and fetches for `InferenceSession.run_with_iobinding`. One binding serves one thread at a time.
+
+    Memory that is bound by its address must outlive the binding's use of it.
+    """
+
+    def __init__(self, session: InferenceSession) -> None:
+        self._session = session
+        self._inputs: dict[str, Any] = {}
+        self._targets: dict[str, Device | Tensor] = {}
+        self._outputs: dict[str, OrtValue] = {}
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
+        """If the model reads this input on one device only, it is uploaded now, once for all runs."""
+        program = self._session._program
+        value = self._session._signature.check_input(name, arr_on_cpu)
+        devices = [device for fed, device in program.inputs if fed == name]
+        if len(devices) == 1 and devices[0] != CPU:
+            value = program.transfers.to_device(value, devices[0], UPLOAD_QUEUE)
+            # The caller may change its array as soon as this returns.
+            program.transfers.sync(devices[0])
+        self._inputs[name] = value
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: npt.DTypeLike | int,
+        shape: Sequence[int],
+        buffer_ptr: int,
+    ) -> None:
+        device = self._device(device_type, device_id)
+        tensor = _tensor_at(buffer_ptr, checked_shape(shape), dtype_of(element_type), device)
+        self._inputs[name] = self._session._signature.check_input(name, tensor)
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        """Each run reads what the value holds then."""
+        self._inputs[name] = self._session._signature.check_input(name, ortvalue)
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: npt.DTypeLike | int | None = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        """Without `buffer_ptr`, each run makes a new value on the device, of whatever shape it computes."""
+        device = self._device(device_type, device_id)
+        if buffer_ptr is None:
+            self._bind_output(name, device, OrtValue(None))
+        else:
+            tensor = _tensor_at(buffer_ptr, checked_shape(shape), dtype_of(element_type), device)
+            self.bind_ortvalue_output(name, OrtValue(tensor, self._session._program.transfers))
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        """Each run overwrites the value, which may also be bound as an input."""
+        tensor = ortvalue._tensor
+        self._device(*device_of(tensor))
+        if isinstance(tensor, np.ndarray) and not tensor.flags.writeable:
+            raise InvalidArgument(f"output '{name}' cannot be bound to a read-only array")
+        self._bind_output(name, tensor, ortvalue)
+
+    def get_outputs(self) -> list[OrtValue]:
+        """The results of the last run, in the order in which they were bound."""
+        return list(self._outputs.values())
+
+    def copy_outputs_to_cpu(self) -> list[Any]:
+        return [output.numpy() for output in self._outputs.values()]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._targets.clear()
+        self._outputs.clear()
+
+    def synchronize_inputs(self) -> None:
+        """Waits for the session's devices, such as for work that the caller gave them itself."""
+        self._session._program.transfers.sync()
+
+    def synchronize_outputs(self) -> None:
+        self._session._program.transfers.sync()
+
+    def _run(self, session: InferenceSession, run: Run) -> None:
+        if session is not self._session:
+            raise InvalidArgument("this IOBinding belongs to another session")
+        if not self._targets:
+            raise InvalidArgument("no output is bound. Call bind_output first.")
+        program, feeds = session._program, session._signature.check_feeds(self._inputs)
+        results = program.run(feeds, list(self._targets), run, list(self._targets.values()))
+        for (name, target), result in zip(self._targets.items(), results, strict=True):
+            if isinstance(target, Device):
+                self._outputs[name] = OrtValue(result, program.transfers)
+
+    def _bind_output(self, name: str, target: Device | Tensor, output: OrtValue) -> None:
+        self._session._signature.check_outputs([name])
+        self._targets[name] = target
+        self._outputs[name] = output
+
+    def _device(self, device_type: str, device_id: int) -> Device:
+        device = named_device(device_type, device_id)
+        if device != CPU and device not in self._session._program.transfers.devices:
+            raise InvalidArgument(f"none of this session's providers is on {device}")
+        return device
+
+
+def _tensor_at(address: int, shape: tuple[int, ...], dtype: DType, device: Device) -> Tensor:
+    nbytes = math.prod(shape) * dtype.itemsize
+    if dtype.hasobject or dtype.kind in "SU":
+        raise InvalidArgument("strings cannot be bound by their address")
+    if nbytes and address <= 0:
+        raise InvalidArgument(f"buffer_ptr is {address}, which is no address")
+    if device != CPU:
+        return DeviceTensor(address, shape, dtype, device)
+    if not nbytes:
+        return np.empty(shape, dtype)
+    return np.frombuffer(memoryview((ctypes.c_ubyte * nbytes).from_address(address)), dtype).reshape(shape)

@@ -1,0 +1,187 @@
+"""Values that may live on any device."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ort_host.errors import InvalidArgument
+from ort_host.graph.types import element_type as onnx_element_type
+from ort_host.sdk import CPU, Array, DataTransferManager, Device, DeviceTensor, DType, Tensor, ValueType, numpy_dtype
+from ort_host.sdk._memory import device_of
+from ort_host.sdk._transfers import DOWNLOAD_QUEUE, UPLOAD_QUEUE
+
+_DLPACK_CPU = (1, 0)
+_DLPACK_OTHER_DEVICE = 12
+
+_HOST_ONLY = DataTransferManager(())
+_sessions_with_devices: weakref.WeakKeyDictionary[object, DataTransferManager] = weakref.WeakKeyDictionary()
+
+
+class OrtValue:
+    """A tensor, a sequence, a map or an empty optional. One on a device stays usable after its session is gone.
+
+    A device's memory comes from the newest session that has a provider on that device, so create the session first.
+    """
+
+    def __init__(self, value: Any, transfers: DataTransferManager = _HOST_ONLY) -> None:
+        self._value = value
+        self._transfers = _HOST_ONLY if device_of(value) == CPU else transfers
+
+    @classmethod
+    def ortvalue_from_numpy(cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
+        """On the CPU it shares the array's memory."""
+        if not isinstance(numpy_obj, np.ndarray):
+            raise InvalidArgument(f"ortvalue_from_numpy takes an array, not {type(numpy_obj).__name__}")
+        if named_device(device_type, device_id) == CPU:
+            return cls(numpy_obj)
+        dtype = np.dtype(object) if numpy_obj.dtype.kind == "U" else numpy_obj.dtype.newbyteorder("=")
+        value = cls.ortvalue_from_shape_and_type(numpy_obj.shape, dtype, device_type, device_id)
+        value.update_inplace(np.asarray(numpy_obj, dtype))
+        return value
+
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: Array, /, onnx_element_type: int) -> OrtValue:
+        """Reads an array's bits as another type of the same size, such as bfloat16."""
+        dtype = dtype_of(onnx_element_type)
+        if dtype.itemsize != data.itemsize:
+            raise InvalidArgument(f"{data.dtype} cannot be read as {dtype}, whose size differs")
+        return cls(data.view(dtype))
+
+    @classmethod
+    def ortvalue_from_shape_and_type(
+        cls, shape: Sequence[int], element_type: npt.DTypeLike | int, device_type: str = "cpu", device_id: int = 0
+    ) -> OrtValue:
+        """An uninitialised tensor."""
+        device = named_device(device_type, device_id)
+        transfers = _transfers_for(device)
+        return cls(transfers.empty(checked_shape(shape), dtype_of(element_type), device), transfers)
+
+    @classmethod
+    def from_dlpack(cls, data: Any, /) -> OrtValue:
+        """Shares the host memory of anything with `__dlpack__`."""
+        return cls(np.from_dlpack(data))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Shares host memory. A tensor on a device is copied if the consumer asks for it on the CPU."""
+        wants_a_copy = options.get("dl_device") == _DLPACK_CPU and options.get("copy") is not False
+        if isinstance(self._tensor, DeviceTensor) and not wants_a_copy:
+            raise BufferError(f"the memory of {self._tensor.device} cannot be shared: ask for it on the CPU")
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device = device_of(self._tensor)
+        return _DLPACK_CPU if device == CPU else (_DLPACK_OTHER_DEVICE, device.id)
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False and isinstance(self._tensor, DeviceTensor):
+            raise ValueError(f"a tensor on {self._tensor.device} cannot be read without a copy")
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def numpy(self) -> Any:
+        """The value in host memory: itself if it is there, else a copy."""
+        return self._transfers.to_device(self._value, CPU, DOWNLOAD_QUEUE)
+
+    def update_inplace(self, data: Array | OrtValue) -> None:
+        """Overwrites the tensor with another of the same shape and type."""
+        source = data if isinstance(data, OrtValue) else OrtValue(np.asarray(data))
+        transfers = source._transfers if device_of(self._tensor) == CPU else self._transfers
+        reachable = device_of(source._tensor) in transfers.devices
+        transfers.copy_tensor(source._tensor if reachable else source.numpy(), self._tensor, UPLOAD_QUEUE)
+        transfers.sync(device_of(self._tensor))
+
+    def data_ptr(self) -> int:
+        """The address of the first element. A device has one only if its buffers are integers."""
+        tensor = self._tensor
+        if isinstance(tensor, np.ndarray):
+            if not tensor.flags.c_contiguous:
+                raise InvalidArgument("a strided array has no single buffer. Pass numpy.ascontiguousarray(array).")
+            return int(tensor.ctypes.data)
+        if not isinstance(tensor.buffer, int):
+            raise InvalidArgument(f"the buffers of {tensor.device} have no address")
+        return tensor.buffer
+
+    def device_name(self) -> str:
+        return device_of(self._value).type
+
+    def shape(self) -> list[int]:
+        return list(self._tensor.shape)
+
+    def data_type(self) -> str:
+        """Such as `tensor(float)`."""
+        return str(_type_of(self._value))
+
+    def element_type(self) -> int:
+        """An `onnx.TensorProto` element type."""
+        return onnx_element_type(self._tensor.dtype)
+
+    def tensor_size_in_bytes(self) -> int:
+        return self._tensor.nbytes
+
+    def has_value(self) -> bool:
+        return self._value is not None
+
+    def is_tensor(self) -> bool:
+        return isinstance(self._value, np.ndarray | DeviceTensor)
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self._value, list) and not any(isinstance(element, dict) for element in self._value)
+
+    @property
+    def _tensor(self) -> Tensor:
+        if not isinstance(self._value, np.ndarray | DeviceTensor):
+            raise InvalidArgument(f"this OrtValue holds {type(self._value).__name__}, not a tensor")
+        return self._value
+
+
+def offer_devices(session: object, transfers: DataTransferManager) -> None:
+    """Lets `OrtValue` allocate on a session's devices for as long as the session lives."""
+    if transfers.devices:
+        _sessions_with_devices[session] = transfers
+
+
+def named_device(device_type: str, device_id: int) -> Device:
+    return CPU if device_type.lower() == CPU.type else Device(device_type, device_id)
+
+
+def dtype_of(element_type: npt.DTypeLike | int) -> DType:
+    """Callers name a type as NumPy does or as `onnx.TensorProto` does."""
+    if element_type is None:
+        raise InvalidArgument("an element type is needed, such as numpy.float32")
+    return numpy_dtype(element_type) if isinstance(element_type, int) else np.dtype(element_type)
+
+
+def checked_shape(shape: Sequence[int] | None) -> tuple[int, ...]:
+    if shape is None or any(size < 0 for size in shape):
+        raise InvalidArgument(f"a shape is a list of sizes, not {shape}")
+    return tuple(map(int, shape))
+
+
+def _transfers_for(device: Device) -> DataTransferManager:
+    if device == CPU:
+        return _HOST_ONLY
+    for transfers in reversed(list(_sessions_with_devices.values())):
+        if device in transfers.devices:
+            return transfers
+    raise InvalidArgument(f"no session has a provider on {device}. Create one before the values for its device.")
+
+
+def _type_of(value: Any) -> ValueType:
+    if isinstance(value, list):
+        return ValueType(kind="seq", element=_type_of(value[0]) if value else ValueType())
+    if isinstance(value, dict):
+        key, item = next(iter(value.items()), (0, 0.0))
+        return ValueType(_item_dtype(key), kind="map", element=ValueType(_item_dtype(item)))
+    return ValueType(kind="optional", element=ValueType()) if value is None else ValueType(value.dtype)
+
+
+def _item_dtype(item: Any) -> DType:
+    plain = {str: object, int: np.int64, float: np.float32}
+    return np.dtype(plain.get(type(item)) or np.asarray(item).dtype)
