@@ -14,7 +14,7 @@ from ort_host_cpu.registry import kernels
 _BLOCK = 32768  # Elements. A block and a few temporaries of its size stay in the processor's cache.
 
 # erf(x) is tanh(x * P(x * x)) within float32's rounding. P is a minimax fit, given from its highest power down.
-_ERF = (1.41852279e-07, -5.66847619e-06, 8.76373281e-05, -0.000619784652, -0.000191830823, 0.102769056, 1.12837927)
+_ERF = (1.52319304e-07, -5.83540351e-06, 8.85344909e-05, -0.000621750374, -0.000190138157, 0.102768597, 1.12837929)
 # Either form of GELU is x / (1 + exp(x * P(x * x))), since 1 + tanh(u) is 2 / (1 + exp(-2 * u)).
 _GELU = {
     "none": [-math.sqrt(2) * term / 2 ** (len(_ERF) - 1 - place) for place, term in enumerate(_ERF)],

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -75,10 +76,11 @@ def _float_power(base: Array, exponent: Array) -> Array:
 
 
 def _integer_power(base: Array, exponent: Array) -> Array:
-    """Exact wherever the exponent is a whole number that is not negative. Elsewhere the real power is truncated."""
-    is_exact = (exponent >= 0) & (exponent % 1 == 0)
+    """Exact wherever the real power is a whole number by a whole exponent. Elsewhere it is truncated."""
+    is_exact = ((exponent >= 0) | (base == -1)) & (exponent % 1 == 0)
+    factors = np.where(is_exact, np.abs(exponent), 0)
     # Unsigned arithmetic wraps as signed does, and takes the whole range of uint64 exponents.
-    exact = np.power(base.astype(np.uint64), np.where(is_exact, exponent, 0).astype(np.uint64)).astype(base.dtype)
+    exact = np.power(base.astype(np.uint64), factors.astype(np.uint64)).astype(base.dtype)
     if is_exact.all():
         return np.asarray(exact)
     if ((base == 0) & (exponent < 0)).any():
@@ -97,8 +99,9 @@ def _aligned_at_axis(function: Callable[..., Array]) -> Callable[..., Array]:
     return kernel
 
 
-_BINARY_SINCE_7 = {name: ufunc for name, (since, ufunc) in _UFUNCS.items() if since == 7}
-for _name, _function in [*_BINARY_SINCE_7.items(), ("Div", div), ("Pow", power)]:
+_OLD_BINARY: dict[str, Callable[..., Array]] = {"Div": div, "Pow": power}
+_OLD_BINARY |= {name: ufunc for name, (since, ufunc) in _UFUNCS.items() if since == 7}
+for _name, _function in _OLD_BINARY.items():
     kernels.op(_name, since=1, until=6)(_aligned_at_axis(_function))
 
 
@@ -139,8 +142,8 @@ def where(condition: Array, x: Array, y: Array) -> Array:
 def clip(x: Array, low: Array | None = None, high: Array | None = None) -> Array:
     if low is None and high is None:
         return x
-    low, high = (None if bound is None else widen(bound).reshape(()) for bound in (low, high))
-    clipped: Array = widen(x).clip(low, high)
+    bounds: list[Any] = [None if bound is None else widen(bound).reshape(()) for bound in (low, high)]
+    clipped: Array = widen(x).clip(*bounds)
     return clipped.astype(x.dtype, copy=False)
 
 

@@ -88,7 +88,8 @@ def _to_power_of_two(x: Array, saturate: bool, round_mode: str) -> Array:
     if round_mode not in rounds_up:
         raise InvalidArgument(f"round_mode must be 'up', 'down' or 'nearest', not '{round_mode}'")
     is_nan = np.isnan(magnitude) if saturate else magnitude != in_range
-    return np.where(is_nan, 255, exponent + 126 + rounds_up[round_mode]).astype(np.uint8).view(_POWER_OF_TWO)
+    codes = np.where(is_nan, 255, exponent + 126 + rounds_up[round_mode])
+    return np.asarray(codes.astype(np.uint8).view(_POWER_OF_TWO))
 
 
 def _parse(strings: Array, target: DType) -> Array:
@@ -109,5 +110,5 @@ def _spell(x: Array) -> Array:
     if x.dtype.kind != "f":
         return (x.astype(np.uint8) if x.dtype.kind == "b" else x).astype(np.str_).astype(object)
     text = x.astype(np.str_)
-    text = np.where(np.char.endswith(text, ".0"), np.char.replace(text, ".0", ""), text)
+    text = np.where(np.char.endswith(text, ".0"), np.char.rstrip(np.char.rstrip(text, "0"), "."), text)
     return np.select([np.isnan(x), x == np.inf, x == -np.inf], ["NaN", "INF", "-INF"], text).astype(object)

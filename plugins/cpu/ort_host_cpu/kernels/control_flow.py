@@ -30,6 +30,7 @@ def loop(info: OpKernelInfo) -> Compute:
         trips, condition = (*arguments[:input_count], None, None)[:2]
         state, outer = arguments[2:input_count], arguments[input_count:]
         limit = np.inf if trips is None else scalar(trips, "the trip count")
+        # The specification has a counted loop ignore its body's condition.
         is_counted = condition is None and trips is not None
         condition = np.array(True) if condition is None else condition
         run, rows = current_run(), list[Sequence[Array]]()

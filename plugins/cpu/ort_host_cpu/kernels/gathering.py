@@ -116,7 +116,7 @@ def _scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str)
         return _scatter(x[None], (whole,), updates, reduction)[0, ...]
     if reduction == "none":
         updated = x.copy()
-        updated[(*index, ...)] = updates
+        updated[index] = updates if updates.ndim else updates[()]
         return updated
     if reduction == "mean":
         return _scatter_mean(x, index, updates)

@@ -71,7 +71,8 @@ def unpack(info: OpKernelInfo, *, axis: int) -> Compute:
         bits = np.unpackbits(words.view(np.uint8), -1, groups * grouping.bits, "little")
         octets = np.packbits(bits.reshape(*rows, groups, grouping.bits), -1, "little")
         digits = _lengthened(octets, 8).view("<i8") // grouping.place_values % grouping.radix
-        return np.moveaxis(digits.astype(np.uint8).reshape(*rows, groups * grouping.size)[..., :count], -1, axis)
+        codes: Array = digits.astype(np.uint8).reshape(*rows, groups * grouping.size)
+        return np.moveaxis(codes[..., :count], -1, axis)
 
     return compute
 

@@ -74,7 +74,7 @@ def _slice(x: Array, starts: Sequence[int], ends: Sequence[int], axes: Sequence[
         first, count = slice_span(x.shape[axis], start, end, step)
         stop = first + count * step
         index[axis] = slice(first, stop if stop >= 0 else None, step)
-    return x[(*index, ...)]
+    return x[tuple(index)] if index else x
 
 
 @kernels.op("Pad", since=11)
@@ -124,7 +124,7 @@ def _pad_with_constant(x: Array, borders: dict[int, tuple[int, int]], fill: Any)
         source[axis] = slice(max(-before, 0), max(-before, 0) + kept)
         target[axis] = slice(max(before, 0), max(before, 0) + kept)
     padded = np.full(shape, fill, x.dtype)
-    padded[(*target, ...)] = x[(*source, ...)]
+    padded[tuple(target)] = x[tuple(source)]
     return padded
 
 
