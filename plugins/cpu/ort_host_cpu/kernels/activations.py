@@ -54,7 +54,7 @@ def leaky_relu(x: Array, *, alpha: float) -> Array:
 
 @kernels.op("PRelu", since=7)
 def prelu(x: Array, slope: Array) -> Array:
-    return np.where(x < 0, x * np.broadcast_to(slope, x.shape), x)
+    return np.where(x < 0, x * slope, x)
 
 
 @kernels.op("ThresholdedRelu", since=10)

@@ -95,7 +95,7 @@ def scan_batches(info: OpKernelInfo, *, num_scan_inputs: int, directions: Sequen
             initial = [state[item, ...] for state in states]
             final, rows = _scan(info, initial, scanned, arguments[state_count + num_scan_inputs :])
             results.append([*final, *(_lengthened(y, longest) for y in _stack(rows, types[state_count:]))])
-        return tuple(_stack(results, info.output_types if results else [*map(_without_batch, info.output_types)]))
+        return tuple(_stack(results, [*map(_without_batch, info.output_types)]))
 
     return compute
 
