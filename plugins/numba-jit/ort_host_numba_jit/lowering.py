@@ -1,0 +1,163 @@
+"""Walks a partition's nodes for one call, and leaves the steps that compute them for every call like it."""
+
+from collections.abc import Collection, Iterator, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from ort_host.sdk import Array, Fail, GraphViewer, InvalidArgument, Node
+from ort_host_numba_jit import shape_arithmetic
+from ort_host_numba_jit.rules import ALL, find_rule
+from ort_host_numba_jit.shape_arithmetic import MOST_ELEMENTS, Known
+from ort_host_numba_jit.steps.map import WriteSizes
+from ort_host_numba_jit.steps.step import Variable
+from ort_host_numba_jit.tensors.sizes import Dim, Size, Symbols
+from ort_host_numba_jit.tensors.views import View
+from ort_host_numba_jit.trace import Trace, Unsupported
+from ort_host_numba_jit.weights import constant_view
+
+
+def describe(inputs: Sequence[Array], known: Sequence[int]) -> list[int]:
+    """The numbers on which a lowering may depend: every dimension, and then the elements of the `known` inputs."""
+    numbers = [size for array in inputs for size in array.shape]
+    for position in known:
+        array = inputs[position]
+        if array.size <= MOST_ELEMENTS and array.dtype in ALL:
+            numbers += (array.view(f"i{array.itemsize}") if array.dtype.kind == "f" else array).ravel().tolist()
+    return numbers
+
+
+class Lowering:
+    def __init__(self, trace: Trace, needed: Collection[str]) -> None:
+        self.symbols = Symbols()
+        self._trace = trace
+        self._needed = needed
+        self._views: dict[str, View] = {}
+        self._known: dict[str, Known] = {}
+
+    def lower(self, graph: GraphViewer, inputs: Sequence[Array], known: Sequence[int]) -> list[View]:
+        """Returns the outputs, each a whole buffer of its own."""
+        numbers = zip(count(), describe(inputs, known))
+        self._bind_shapes(graph, inputs, numbers)
+        for position in known:
+            self._bind_elements(graph.inputs[position], inputs[position], numbers)
+        self._walk(graph)
+        return [self._output(self._view(graph, name), n) for n, name in enumerate(graph.outputs, len(inputs))]
+
+    def _bind_shapes(self, graph: GraphViewer, inputs: Sequence[Array], numbers: Iterator[tuple[int, int]]) -> None:
+        named: dict[tuple[object, int], Size] = {}
+        for position, (name, array) in enumerate(zip(graph.inputs, inputs, strict=True)):
+            if array.dtype not in ALL:
+                raise Unsupported(f"it has no code for {array.dtype}")
+            declared = graph.type_of(name).shape or ()
+            shape: list[Dim] = []
+            for label in declared if len(declared) == array.ndim else [None] * array.ndim:
+                number, value = next(numbers)
+                # 0 and 1 change what broadcasting means, so they are never symbolic.
+                if value < 2 or label == value:
+                    shape.append(int(self.symbols.argument(number, value)))
+                    continue
+                size = self.symbols.argument(number, value, least=2)
+                twin = named.setdefault((label, value), size) if label and label != "?" else size
+                shape.append(twin if twin == size else size)
+            self._views[name] = View.dense(array.dtype, shape, argument=position)
+
+    def _bind_elements(self, name: str, array: Array, numbers: Iterator[tuple[int, int]]) -> None:
+        if int(self._views[name].size) > MOST_ELEMENTS:
+            raise Unsupported("a shape is computed from a large tensor")
+        shape = [int(size) for size in self._views[name].shape]
+        sizes = [
+            self.symbols.argument(number, int(value)) for _, (number, value) in zip(array.flat, numbers, strict=False)
+        ]
+        if array.dtype.kind not in "iu":
+            for size in sizes:
+                int(size)  # Only integers are symbolic. Anything else must stay what it is.
+        values = np.array(sizes if array.dtype.kind in "iu" else array.ravel().tolist(), object)
+        self._known[name] = Known(values.reshape(shape), array.dtype)
+
+    def _walk(self, graph: GraphViewer) -> None:
+        for node in graph.nodes:
+            if node.op_type == "If":
+                self._branch(graph, node)
+                continue
+            self._trace.node = node
+            try:
+                results = self._lower(graph, node)
+            except (Fail, InvalidArgument) as error:
+                raise type(error)(f"{node}: {error}") from error
+            except Unsupported as error:
+                raise Unsupported(f"{node}: {error}") from error
+            for name, result in zip(node.outputs, results, strict=False):
+                if isinstance(result, Known):
+                    self._known[name] = result
+                elif name:
+                    self._views[name] = result
+
+    def _branch(self, graph: GraphViewer, node: Node) -> None:
+        condition = self._require_known(graph, node.inputs[0]).item()
+        body = graph.subgraph(node, "then_branch" if condition else "else_branch")
+        self._walk(body)
+        for name, inner in zip(node.outputs, body.outputs, strict=True):
+            self._views[name] = self._view(body, inner)
+
+    def _lower(self, graph: GraphViewer, node: Node) -> Sequence[Any]:
+        if shape_arithmetic.can_evaluate(node):
+            known = [self._find_known(graph, name) for name in node.inputs]
+            at_hand = all(
+                value and value.dtype.kind != "f" for name, value in zip(node.inputs, known, strict=True) if name
+            )
+            if at_hand and (shape_arithmetic.leaves_no_guards(node) or self._is_worth_guards(graph, node)):
+                return shape_arithmetic.evaluate(node, known)
+        rule = find_rule(node)
+        assert rule is not None
+        inputs: list[Any] = [
+            (self._require_known if position in rule.known else self._view)(graph, name) if name else None
+            for position, name in enumerate(node.inputs)
+        ]
+        if reason := rule.refuse_types(value.dtype if isinstance(value, View) else None for value in inputs):
+            raise Unsupported(reason)
+        results = rule.function(self._trace, *inputs, **rule.attributes(node))
+        return results if isinstance(results, list | tuple) else [results]
+
+    def _is_worth_guards(self, graph: GraphViewer, node: Node) -> bool:
+        picks = node.op_type in ("Gather", "Slice", "Reshape") and all(map(graph.is_constant, node.inputs[1:]))
+        return picks or any(name in self._needed for name in node.outputs)
+
+    def _find_known(self, graph: GraphViewer, name: str) -> Known | None:
+        if name not in self._known and graph.is_constant(name):
+            view = self._view(graph, name)
+            if view.size <= MOST_ELEMENTS:
+                self._known[name] = Known.of(self._trace.weights.array(view), view.dtype)
+        return self._known.get(name)
+
+    def _require_known(self, graph: GraphViewer, name: str) -> Array:
+        known = self._find_known(graph, name)
+        if known is None:
+            raise Unsupported("one of its sizes is computed from data")
+        return known.values
+
+    def _view(self, graph: GraphViewer, name: str) -> View:
+        if name in self._views:
+            return self._views[name]
+        if graph.is_constant(name):
+            found = graph.type_of(name)
+            assert found.dtype is not None and found.shape is not None
+            view = View.dense(found.dtype, found.shape, constant=name)
+        else:
+            view = self._store(self._known[name])
+        self._views[name] = view
+        return view
+
+    def _store(self, known: Known) -> View:
+        if not any(isinstance(size, Size) for size in known.values.flat):
+            return constant_view(known.values.astype(known.dtype))
+        out = self._trace.empty(known.dtype, known.values.shape)
+        self._trace.add(WriteSizes(out, tuple(map(Variable, known.values.flat))))
+        return out
+
+    def _output(self, view: View, argument: int) -> View:
+        if not (view.buffer.is_scratch and view.covers_buffer() and view.is_contiguous()):
+            view = self._trace.copy(view)
+        view.buffer.argument = argument
+        return view

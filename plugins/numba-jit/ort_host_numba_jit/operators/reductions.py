@@ -1,0 +1,60 @@
+"""Reductions over any axes."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from ort_host.sdk import Array, normalize_axes
+from ort_host_numba_jit.rules import FLOAT32, FLOATS, NUMBERS, lowers
+from ort_host_numba_jit.shape_arithmetic import axes_of
+from ort_host_numba_jit.steps.reduce import Reduce
+from ort_host_numba_jit.tensors.formulas import Formula, Result
+from ort_host_numba_jit.tensors.views import View
+from ort_host_numba_jit.trace import Trace, layout_of
+
+Reduction = Callable[[Trace, View, Sequence[int]], View]
+
+
+def reduce(operation: str, t: Trace, x: View, axes: Sequence[int]) -> View:
+    """Keeps each reduced axis with size 1."""
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    order = layout_of([x]) or []
+    out, kept = t.empty(x.dtype, shape, order), [axis for axis in order if axis not in axes]
+    rows, source = out.transpose(kept), x.transpose([*kept, *axes])
+    if not kept:
+        rows, source = rows.insert(0), source.insert(0)
+    t.add(Reduce(Result(rows), Formula((source,)), operation, x.dtype, source.shape[rows.rank :]))
+    return out
+
+
+total = partial(reduce, "add")
+
+
+def mean(t: Trace, x: View, axes: Sequence[int]) -> View:
+    return t.apply("divide", total(t, x, axes), math.prod(x.shape[axis] for axis in axes))
+
+
+def _sum_of_squares(t: Trace, x: View, axes: Sequence[int]) -> View:
+    return total(t, t.apply("multiply", x, x), axes)
+
+
+def _lower(
+    reduction: Reduction, t: Trace, x: View, given: Array | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
+) -> View:
+    axes = normalize_axes(axes_of(t.node, given) or range(0 if noop_with_empty_axes else x.rank), x.rank)
+    out = reduction(t, x, axes)
+    return out if keepdims else out.transpose([axis for axis in range(x.rank) if axis not in axes])
+
+
+for _op_type, _dtypes, _reduction in (
+    ("ReduceSum", NUMBERS, total),
+    ("ReduceProd", NUMBERS, partial(reduce, "multiply")),
+    ("ReduceMax", NUMBERS, partial(reduce, "maximum")),
+    ("ReduceMin", NUMBERS, partial(reduce, "minimum")),
+    ("ReduceMean", FLOATS, mean),
+    ("ReduceSumSquare", NUMBERS, _sum_of_squares),
+    ("ReduceL1", NUMBERS, lambda t, x, axes: total(t, t.apply("abs", x), axes)),
+    ("ReduceL2", FLOATS, lambda t, x, axes: t.apply("sqrt", _sum_of_squares(t, x, axes))),
+    ("ReduceLogSum", FLOAT32, lambda t, x, axes: t.apply("log", total(t, x, axes))),
+):
+    lowers(_op_type, dtypes=_dtypes, known=[1])(partial(_lower, _reduction))

@@ -1,0 +1,110 @@
+"""Reductions of a formula over its last axes."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from ort_host.sdk import DType
+from ort_host_numba_jit.native import Builder, Target, Value
+from ort_host_numba_jit.steps.loops import Row, Span, sweep, unravel, write_row
+from ort_host_numba_jit.steps.operations import OPERATIONS
+from ort_host_numba_jit.steps.rows import ReadingStep, whole
+from ort_host_numba_jit.tensors.formulas import Formula
+from ort_host_numba_jit.tensors.sizes import Dim, ceil_div, hint, is_fixed, minimum
+from ort_host_numba_jit.tensors.views import Shape, View, merge_axes
+
+_COLUMNS_PER_UNIT = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(ReadingStep):
+    """Combines the elements of `source` with an operation. Its axes are those of the result and then `extent`.
+
+    Vectors run along the reduced axes if the elements lie closest there, and otherwise `across` the result's last.
+    """
+
+    operation: str
+    dtype: DType
+    extent: Shape
+    across: bool = False
+
+    @property
+    def _parts(self) -> Dim:
+        return ceil_div(self.result.out.shape[-1], _COLUMNS_PER_UNIT if self.across else 1)
+
+    @property
+    def units(self) -> Dim:
+        return math.prod(self.result.out.shape[:-1]) * self._parts
+
+    @property
+    def cycles(self) -> Dim:
+        return self.result.out.size * math.prod(self.extent) * (1 + len(self.source.terms)) // 8 + 20 * self.units
+
+    def finish(self, target: Target, threads: int) -> Self:
+        kept, count = self.result.out.rank, len(self.result.views)
+        views = self.source.views or [View(None, self.dtype, (*self.result.out.shape, *self.extent), (0,) * 64)]
+        main = max(views, key=lambda view: hint(view.buffer.size) if view.buffer else 0)
+        order = [axis for axis in main.order if axis >= kept]
+        sources = merge_axes([view.transpose([*range(kept), *order]) for view in views], kept)
+        merged = merge_axes([*self.result.views, *sources], 0, kept)
+        if not merged[0].rank:
+            merged = [view.insert(0) for view in merged]
+        kept = merged[0].rank
+        sources = [view if view.rank > kept else view.insert(kept) for view in merged[count:]]
+        across = main.order[-1] < self.result.out.rank
+        if across:
+            sources = [view.move_to_end([kept - 1]) for view in sources]
+        extent = sources[0].shape[kept - 1 : -1] if across else sources[0].shape[kept:]
+        result, source = self.result.with_views(merged[:count]), self.source.with_views(sources)
+        return replace(self, result=result, source=source, extent=extent, across=across)
+
+    def emit(self, k: Builder, unit: Value) -> None:
+        *rows, columns = self.result.out.shape
+        *index, part = unravel(unit, [*rows, self._parts])
+        if not self.across:
+            total = self._along(k, self.source, [*index, part])
+            write_row(k, self.result, index, part, 1, lambda span: total)
+            return
+        start = part * _COLUMNS_PER_UNIT
+        count = columns if is_fixed(self._parts, 1) else minimum(columns - start, _COLUMNS_PER_UNIT)
+        totals = k.stack(self.dtype, _COLUMNS_PER_UNIT) - start
+        sweep(k, start, count, lambda span: whole(span).store(totals, self._start(k)))
+        with ExitStack() as loops:
+            read = Row(k, self.source, [*index, *(loops.enter_context(k.loop(size)) for size in self.extent)])
+
+            def combine(span: Span) -> None:
+                whole(span).store(totals, OPERATIONS[self.operation](k, whole(span).load(totals), read(span)))
+
+            sweep(k, start, count, combine)
+        write_row(k, self.result, index, start, count, lambda span: whole(span).load(totals))
+
+    def _along(self, k: Builder, source: Formula, index: Sequence[Dim]) -> Value:
+        operation, start = OPERATIONS[self.operation], self._start(k)
+        # Several totals take turns, so that an operation need not wait for the one before it.
+        totals = [k.variable(start.splat(k.target.lanes)) for _ in range(4)]
+        with ExitStack() as loops:
+            read = Row(k, source, [*index, *(loops.enter_context(k.loop(size)) for size in self.extent[:-1])])
+
+            def combine(span: Span) -> None:
+                oldest, *others = (total.value for total in totals)
+                for total, value in zip(
+                    totals, [*others, operation(k, oldest, span.only(read(span), start))], strict=True
+                ):
+                    total.value = value
+
+            sweep(k, 0, self.extent[-1], combine)
+        a, b, c, d = (total.value for total in totals)
+        return operation(k, operation(k, a, b), operation(k, c, d)).reduce(lambda x, y: operation(k, x, y))
+
+    def _start(self, k: Builder) -> Value:
+        """The value that changes nothing."""
+        if self.operation in ("add", "multiply"):
+            return k.constant(int(self.operation == "multiply"), self.dtype)
+        least, most = (
+            (-np.inf, np.inf) if self.dtype.kind == "f" else (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
+        )
+        return k.constant(least if self.operation == "maximum" else most, self.dtype)

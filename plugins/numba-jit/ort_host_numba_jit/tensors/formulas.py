@@ -1,0 +1,99 @@
+"""Element-wise computations, as straight-line programs over views of one shape."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from ort_host.sdk import DType
+from ort_host_numba_jit.tensors.sizes import Size, identity
+from ort_host_numba_jit.tensors.views import View
+
+
+@dataclass(frozen=True, eq=False)
+class Number:
+    """A Python number or a size, the same for every element."""
+
+    value: Any
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Computed:
+    """In an epilogue: the element that the step itself has computed."""
+
+
+@dataclass(frozen=True)
+class Apply:
+    """An operation of `steps.operations` on earlier terms, whose result has `dtype`."""
+
+    operation: str
+    operands: tuple[int, ...]
+    dtype: DType
+
+
+Term: TypeAlias = View | Number | Computed | Apply
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """Its value is that of its last term."""
+
+    terms: tuple[Term, ...] = (Computed(),)
+
+    @property
+    def views(self) -> list[View]:
+        return [term for term in self.terms if isinstance(term, View)]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it only passes on one term."""
+        return len(self.terms) == 1
+
+    def with_views(self, views: Sequence[View]) -> Formula:
+        remaining = iter(views)
+        return Formula(tuple(next(remaining) if isinstance(term, View) else term for term in self.terms))
+
+    def substitute(self, buffer: object, inner: Formula) -> Formula:
+        """With `inner` in the place of what it reads from `buffer`. Equal terms are computed once."""
+        terms: list[Term] = []
+        positions: dict[Hashable, int] = {}
+
+        def splice(formula: Formula) -> int:
+            moved: list[int] = []
+            for term in formula.terms:
+                if isinstance(term, View) and term.buffer is buffer:
+                    moved.append(splice(inner))
+                    continue
+                if isinstance(term, Apply):
+                    term = replace(term, operands=tuple(moved[operand] for operand in term.operands))
+                moved.append(positions.setdefault(_key(term), len(terms)))
+                if moved[-1] == len(terms):
+                    terms.append(term)
+            return moved[-1]
+
+        splice(self)
+        return Formula(tuple(terms))
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """Where a step's elements go, and the epilogue that they pass through on the way."""
+
+    out: View
+    formula: Formula = Formula()
+
+    @property
+    def views(self) -> list[View]:
+        return [self.out, *self.formula.views]
+
+    def with_views(self, views: Sequence[View]) -> Result:
+        return Result(views[0], self.formula.with_views(views[1:]))
+
+
+def _key(term: Term) -> Hashable:
+    if isinstance(term, Number):
+        # By repr, which tells 0.0 from -0.0.
+        return identity(term.value) if isinstance(term.value, Size) else repr(term.value), term.dtype
+    return term.key if isinstance(term, View) else term

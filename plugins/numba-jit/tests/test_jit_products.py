@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+
+from graphs import node
+from jit import HOST, OTHER_WIDTHS, check_nodes, lowered_steps
+
+rng = np.random.default_rng(0)
+
+
+def floats(*shape):
+    return rng.standard_normal(shape).astype(np.float32)
+
+
+def kinds(steps):
+    return [type(step).__name__ for step in steps]
+
+
+@pytest.mark.parametrize("target", [HOST, *OTHER_WIDTHS])
+@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (3, 7), (16, 16), (17, 24), (130, 49), (0, 5), (5, 401)])
+def test_a_product_with_weights_is_right_for_any_number_of_rows(target, depth, columns):
+    nodes = [node("MatMul", ["x", "w"], ["p"]), node("Add", ["p", "b"], ["s"]), node("Relu", ["s"], ["y"])]
+    feeds = [{"x": floats(2, rows, depth)} for rows in (5, 2, 3, 6, 7, 97, 1, 0)]
+    check_nodes(nodes, *feeds, constants={"w": floats(depth, columns), "b": floats(columns)}, target=target)
+
+
+@pytest.mark.parametrize("target", [HOST, *OTHER_WIDTHS])
+def test_a_product_of_two_inputs_serves_any_sizes(target):
+    sizes = [(5, 7, 9), (6, 16, 16), (7, 17, 15), (13, 2, 33), (200, 3, 400), (1, 9, 1), (3, 0, 2)]
+    feeds = [{"a": floats(2, m, k), "b": floats(3, 1, k, n)} for m, k, n in sizes]
+    check_nodes([node("MatMul", ["a", "b"], ["y"])], *feeds, target=target)
+
+
+@pytest.mark.parametrize(("left", "right"), [((4,), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (4,))])
+def test_vectors_multiply_as_numpy_does(left, right):
+    check_nodes([node("MatMul", ["a", "b"], ["y"])], {"a": floats(*left), "b": floats(*right)})
+
+
+@pytest.mark.parametrize("constant", [False, True])
+def test_gemm_transposes_and_scales(constant):
+    gemm = node("Gemm", ["a", "b", "c"], ["y"], transA=1, transB=1, alpha=0.5, beta=-2.0)
+    rest = {"b": floats(19, 16), "c": floats(1, 19)}
+    feeds, constants = ({}, rest) if constant else (rest, {})
+    check_nodes([gemm], {"a": floats(16, 7), **feeds}, constants=constants, dynamic=False)
+
+
+def test_bias_activation_and_residual_join_the_product():
+    nodes = [
+        node("MatMul", ["x", "w"], ["p"]),
+        node("Add", ["p", "b"], ["s"]),
+        node("Gelu", ["s"], ["g"]),
+        node("Add", ["g", "x"], ["y"]),
+    ]
+    with lowered_steps() as programs:
+        check_nodes(nodes, {"x": floats(2, 5, 20)}, constants={"w": floats(20, 20), "b": floats(20)})
+    assert [*map(kinds, programs)] == [["Product"]]
+
+
+ATTENTION = [
+    node("Transpose", ["k"], ["kt"], perm=[0, 1, 3, 2]),
+    node("MatMul", ["q", "kt"], ["products"]),
+    node("Add", ["products", "mask"], ["scores"]),
+    node("Softmax", ["scores"], ["raw"]),
+    node("IsNaN", ["raw"], ["blind"]),
+    node("Where", ["blind", "zero", "raw"], ["weights"]),
+    node("MatMul", ["weights", "v"], ["y"]),
+]
+
+
+@pytest.mark.parametrize("target", [HOST, *OTHER_WIDTHS])
+def test_attention_is_one_step_and_keeps_the_nan_of_a_fully_masked_row(target):
+    feeds = []
+    for rows, length in [(5, 7), (6, 16), (49, 33), (2, 2)]:
+        mask = np.where(rng.random((rows, length)) < 0.3, -np.inf, 0).astype(np.float32)
+        mask[1] = -np.inf
+        feeds.append(
+            {"q": floats(2, 3, rows, 8), "k": floats(2, 3, length, 8), "v": floats(2, 3, length, 9), "mask": mask}
+        )
+    with lowered_steps() as programs:
+        check_nodes(ATTENTION, *feeds, constants={"zero": np.float32(0)}, target=target)
+    assert [*map(kinds, programs)] == [["Attention"]]
