@@ -1,7 +1,7 @@
 """Holds BLAS to a session's thread count while one of that session's kernels calls it.
 
-The count belongs to the whole process. So the lowest limit among the running kernels applies, and the last of them
-to finish puts back what the first one found. A limit never raises the count.
+The count usually belongs to the whole process. So the lowest limit among the running kernels applies, and the last
+of them to finish puts back what the first one found. A limit never raises the count.
 """
 
 import os
@@ -29,35 +29,49 @@ _shared_sessions: WeakSet[SessionContext] = WeakSet()
 
 
 class _Limits:
-    """The limits of the kernels that are running."""
+    """For each thread count that is being held down: the running kernels' limits, and last the count that was found."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self._held: list[int] = []
-        self._found: list[tuple[Any, int]] = []
+        self._counts: dict[tuple[Any, int | None], list[int]] = {}
 
     def hold(self, limit: int) -> None:
         with self.lock:
-            if not self._held:
-                self._found = [(library, library.get_num_threads()) for library in _libraries()]
-            self._held.append(limit)
-            self._apply()
+            for library in _libraries():
+                counts = self._counts.setdefault(_scope(library), [library.get_num_threads()])
+                counts.insert(0, limit)
+                _set_threads(library, min(counts))
 
     def release(self, limit: int) -> None:
         with self.lock:
-            self._held.remove(limit)
-            self._apply()
+            for library in _libraries():
+                counts = self._counts[_scope(library)]
+                counts.remove(limit)
+                _set_threads(library, min(counts))
+                if len(counts) == 1:
+                    del self._counts[_scope(library)]
 
     def resume_in_child(self) -> None:
         """The threads that held limits do not exist after a fork."""
-        if self._held:
-            self._held.clear()
-            self._apply()
+        for (library, thread), counts in self._counts.items():
+            if thread is None:
+                _set_threads(library, counts[-1])
+        self._counts.clear()
         self.lock.release()
 
-    def _apply(self) -> None:
-        for library, count in self._found:
-            library.set_num_threads(min([count, *self._held]))
+
+def _scope(library: Any) -> tuple[Any, int | None]:
+    """MKL, and OpenBLAS on OpenMP, keep a count for each thread."""
+    api = library.internal_api
+    is_per_thread = api == "mkl" or (api == "openblas" and library.threading_layer == "openmp")
+    return library, threading.get_ident() if is_per_thread else None
+
+
+def _set_threads(library: Any, count: int) -> None:
+    library.set_num_threads(count)
+    # Until the thread that set OpenBLAS's count lets go, threadpoolctl ignores every other thread.
+    if library.internal_api == "openblas":
+        library.clear_controlling_thread()
 
 
 _limits = _Limits()
@@ -84,9 +98,9 @@ def with_thread_limits(kernels: KernelRegistry) -> KernelRegistry:
     for kernel in kernels:
         calls_blas = kernel.op_type in _OTHERS or any(family in kernel.op_type for family in _FAMILIES)
         register = limited.factory if calls_blas or kernel.is_factory else limited.op
-        where: dict[str, Any] = {"domain": kernel.domain, "since": kernel.since, "until": kernel.until}
+        types: dict[str, Any] = dict(kernel.type_constraints)
         function = partial(_create_limited, kernel) if calls_blas else kernel.function
-        register(kernel.op_type, **where, **kernel.type_constraints)(function)
+        register(kernel.op_type, domain=kernel.domain, since=kernel.since, until=kernel.until, **types)(function)
     return limited
 
 

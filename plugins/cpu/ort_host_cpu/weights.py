@@ -15,7 +15,7 @@ def with_prepared_weights(info: OpKernelInfo, compute: Compute, *positions: int)
         weights = info.try_get_constant_input(position)
         if weights is not None and not _is_ready(weights):
             info.take_constant_input(position)
-            prepared[position] = np.require(widen(weights), requirements="CA")
+            prepared[position] = np.require(widen(weights), requirements=["C", "A"])
 
     def call(*inputs: Any) -> Any:
         return compute(*[prepared.get(position, value) for position, value in enumerate(inputs)])

@@ -119,9 +119,11 @@ def attention(
         visible = visible_keys(q.shape[2], k.shape[2], offset, *bounds) if max(bounds) >= 0 else None
         if lengths is not None:
             visible = _both(visible, np.arange(k.shape[2]) < lengths.reshape(-1, 1, 1, 1))
-        bias = None if mask is None else _lengthened(mask, k.shape[2])
-        if bias is not None and bias.dtype == bool:
-            bias, visible = None, _both(visible, bias)
+        bias = None
+        if mask is not None and mask.dtype == bool:
+            visible = _both(visible, _lengthened(mask, k.shape[2]))
+        elif mask is not None:
+            bias = _lengthened(mask, k.shape[2])
         stages: list[Array] | None = [] if wants_scores else None
         y = attend(q, k, v, bias=bias, visible=visible, scale=scale, softcap=softcap, stages=stages)
         outputs = ((merge_heads(y) if query.ndim == 3 else y).astype(query.dtype, copy=False), k, v)

@@ -72,7 +72,7 @@ def gemm(a: Array, b: Array, c: Array | None = None, *, alpha: float, beta: floa
 def _scaled(x: Array, factor: float) -> Array:
     """Integers stay exact under a whole factor."""
     if x.dtype.kind in "iu" and float(factor).is_integer():
-        return x * np.array(int(factor)).astype(x.dtype)
+        return np.asarray(x * np.array(int(factor)).astype(x.dtype))
     return x * factor
 
 

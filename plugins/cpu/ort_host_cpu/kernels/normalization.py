@@ -121,8 +121,7 @@ def batch_normalization(info: OpKernelInfo, *, epsilon: float, momentum: float, 
         features = widen(x) if spatial and x.ndim > 1 else widen(x).reshape(len(x), math.prod(x.shape[1:]))
         factor, shift, centre, spread = (_per_channel(w.ravel(), features) for w in (scale, bias, mean, variance))
         if training:
-            axes = (0, *range(2, features.ndim))
-            centre, spread = features.mean(axes, keepdims=True), features.var(axes, keepdims=True)
+            centre, spread = _moments(features, (0, *range(2, features.ndim)))
         y = scale_and_shift(features - centre, factor / np.sqrt(spread + epsilon), shift)
         y = y.reshape(x.shape).astype(x.dtype, copy=False)
         if not training:
@@ -147,11 +146,16 @@ def lp_normalization(x: Array, *, axis: int, p: int) -> Array:
 
 @kernels.op("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(x: Array, *, axes: tuple[int, ...], epsilon: float = 1e-9) -> Array:
-    over, wide = normalize_axes(axes, x.ndim) or None, widen(x)
-    if not x.size:
-        return x
-    y = (wide - wide.mean(over, keepdims=True)) / (wide.std(over, keepdims=True) + epsilon)
-    return np.asarray(y).astype(x.dtype, copy=False)
+    wide = widen(x)
+    mean, variance = _moments(wide, normalize_axes(axes or range(x.ndim), x.ndim))
+    return np.asarray((wide - mean) / (np.sqrt(variance) + epsilon)).astype(x.dtype, copy=False)
+
+
+def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
+    """The mean and the variance. NumPy's own functions would warn of an empty tensor."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    mean = x.sum(axes, keepdims=True) / count
+    return mean, np.square(x - mean).sum(axes, keepdims=True) / count
 
 
 @kernels.op("LRN", since=1)

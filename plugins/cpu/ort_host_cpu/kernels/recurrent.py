@@ -43,6 +43,7 @@ class _Direction:
     peepholes: Array | None
     activations: Sequence[_Activation]
     attributes: Mapping[str, Any]
+    round_hidden: _Activation
 
     def clipped(self, activation: _Activation) -> _Activation:
         limit = self.attributes.get("clip")
@@ -77,7 +78,7 @@ def _lstm_cell(weights: _Direction) -> tuple[Array, _Step]:
     r, peepholes, is_coupled = weights.recurrence.T, weights.peepholes, weights.attributes.get("input_forget")
 
     def step(x: Array, hidden: Array, cell: Array) -> list[Array]:
-        sums = (x + hidden @ r).reshape(len(x), 4, len(r)).swapaxes(0, 1)
+        sums = (x + weights.round_hidden(hidden) @ r).reshape(len(x), 4, len(r)).swapaxes(0, 1)
         gates = f(sums[:3] if peepholes is None else sums[:3] + peepholes * cell)
         cell = (1 - gates[0] if is_coupled else gates[2]) * cell + gates[0] * g(sums[3])
         output = gates[1] if peepholes is None else f(sums[1] + peepholes[1] * cell)
@@ -101,8 +102,11 @@ def recurrent(info: OpKernelInfo) -> Compute:
     return with_prepared_weights(info, recurrent_layer(info.node.op_type, info.attributes), 1, 2)
 
 
-def recurrent_layer(op_type: str, attributes: Mapping[str, Any]) -> Compute:
-    """The function from the inputs of an RNN, GRU or LSTM to all its outputs."""
+def recurrent_layer(op_type: str, attributes: Mapping[str, Any], *, round_hidden: _Activation = np.asarray) -> Compute:
+    """The function from the inputs of an RNN, GRU or LSTM to all its outputs.
+
+    A quantized LSTM gives `round_hidden`, which is applied to the hidden state before its product with R.
+    """
     make_cell, gates, state_count, defaults = _LAYERS[op_type]
     backwards = _BACKWARDS.get(attributes.get("direction", "forward"))
     if backwards is None:
@@ -126,7 +130,10 @@ def recurrent_layer(op_type: str, attributes: Mapping[str, Any]) -> Compute:
         running = _running(lengths, len(inputs), batch)
         for side, backward in enumerate(backwards):
             peepholes = None if p is None else p[side]
-            bias, step = make_cell(_Direction(r[side], *b[side], peepholes, activations[side], attributes))
+            weights = _Direction(
+                r[side], b[side, 0], b[side, 1], peepholes, activations[side], attributes, round_hidden
+            )
+            bias, step = make_cell(weights)
             own_states = [state[:, side] if batch_first else state[side] for state in states]
             _unroll(step, matmul(inputs, w[side].T) + bias, own_states, y[:, side], running, backward)
         outputs = [y.transpose(2, 0, 1, 3) if batch_first else y, *states]

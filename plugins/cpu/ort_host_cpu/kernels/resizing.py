@@ -79,13 +79,13 @@ def _resample(x: Array, steps: Sequence[tuple[int, Sampling]], extrapolation: fl
         x = _resample_axis(x, axis, sampling)
     for axis, sampling in steps:
         if sampling.outside.any():
-            x[(*(slice(None),) * axis, sampling.outside)] = "" if x.dtype == object else extrapolation
+            x.swapaxes(0, axis)[sampling.outside] = "" if x.dtype == object else extrapolation
     return x
 
 
 def _resample_axis(x: Array, axis: int, sampling: Sampling) -> Array:
     taps = (x.take(indices, axis, mode="clip") for indices in sampling.indices.T)
-    y = next(taps)
+    y: Array = next(taps)
     if sampling.indices.shape[1] > 1:
         weights = np.expand_dims(sampling.weights.T.astype(x.dtype), tuple(range(2, x.ndim - axis + 1)))
         y *= weights[0]
