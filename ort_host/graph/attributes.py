@@ -18,11 +18,13 @@ def decode_plain(proto: AttributeProto) -> Any:
         case AttributeProto.STRING:
             return _text(proto.s)
         case AttributeProto.INTS:
-            return tuple(proto.ints)
+            return tuple(proto.ints[:])
         case AttributeProto.FLOATS:
-            return tuple(proto.floats)
+            return tuple(proto.floats[:])
         case AttributeProto.STRINGS:
-            return tuple(map(_text, proto.strings))
+            strings = proto.strings[:]
+            texts = {data: _text(data) for data in set(strings)}  # A forest repeats a few words for every node.
+            return tuple(map(texts.__getitem__, strings))
     raise InvalidGraph(f"attribute '{proto.name}' has a missing or unsupported type ({proto.type})")
 
 
@@ -41,6 +43,15 @@ def encode_plain(name: str, value: Any, declared: int | None) -> AttributeProto:
     if isinstance(value[0], float | np.floating):
         return AttributeProto(name=name, type=AttributeProto.FLOATS, floats=value)
     return AttributeProto(name=name, type=AttributeProto.INTS, ints=value)
+
+
+def as_text(name: str | bytes) -> str:
+    """Protobuf hands over as bytes a string that is not UTF-8."""
+    return name if isinstance(name, str) else name.decode("utf-8", "backslashreplace")
+
+
+def domain_name(name: str) -> str:
+    return "" if name == "ai.onnx" else as_text(name)
 
 
 def _text(data: bytes) -> str:

@@ -23,6 +23,10 @@ def to_model(graph: Graph) -> ModelProto:
         producer_name="ort-host",
         graph=_graph_to_proto(graph),
     )
+    if graph.is_top:
+        model.graph.initializer.extend(
+            numpy_helper.from_array(array, name) for name, array in graph.model.input_defaults.items()
+        )
     for name in graph.outer_names():
         if name in graph.constants:
             model.graph.initializer.append(numpy_helper.from_array(graph.constants[name], name))
@@ -55,24 +59,42 @@ def attribute_to_proto(node: Node, name: str) -> AttributeProto:
 
 
 def _body_to_proto(body: Graph) -> GraphProto:
-    """ONNX wants a body to compute each of its outputs, so an outer value leaves it through Identity."""
+    """ONNX wants a body to compute each of its outputs, so any other value leaves it through Identity.
+
+    Shapes may change between iterations, so none is declared.
+    """
     proto = _graph_to_proto(body)
-    outer = set(body.outer_names())
+    computed = {name for node in body.nodes for name in node.outputs}
+    for value in (*proto.input, *proto.output):
+        if value.type.HasField("tensor_type") and value.type.tensor_type.shape.dim:
+            value.type.tensor_type.ClearField("shape")
     for output in proto.output:
-        if output.name in outer:
-            source, output.name = output.name, body.new_name(output.name)
+        source = output.name
+        if source not in computed:
+            output.name = body.new_name(source)
             proto.node.append(helper.make_node("Identity", [source], [output.name]))
+        computed.discard(source)
     return proto
 
 
 def _graph_to_proto(graph: Graph) -> GraphProto:
-    return GraphProto(
+    proto = GraphProto(
         name=graph.name or "graph",
         node=[node_to_proto(node) for node in graph.nodes],
         input=[_value_info(graph, name) for name in graph.inputs],
         output=[_value_info(graph, name) for name in graph.outputs],
     )
+    # Inlined functions repeat the names of their nodes, which ONNX Runtime refuses.
+    names = set()
+    for position, node in enumerate(proto.node):
+        while node.name and node.name in names:
+            node.name += f"_{position}"
+        names.add(node.name)
+    return proto
 
 
 def _value_info(graph: Graph, name: str) -> ValueInfoProto:
-    return ValueInfoProto(name=name, type=type_to_proto(graph.model.types.get(name, UNKNOWN)))
+    """A type that inference did not find is taken from the model's declaration, or else left out."""
+    candidates = graph.model.types.get(name, UNKNOWN), graph.model.declared_types.get(name, UNKNOWN)
+    known = next((value_type for value_type in candidates if value_type.is_known), None)
+    return ValueInfoProto(name=name, type=type_to_proto(known) if known else None)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -22,7 +21,7 @@ class Node:
     """One call of an operator. An omitted input or output has the name `""`.
 
     `attributes` holds Python values, the schema's defaults included: numbers, strings, tuples of them, arrays, and
-    a `Graph` for each body. `opset` is the imported version of the node's domain.
+    a `Graph` for each body. `subgraphs` holds just the bodies. `opset` is the imported version of the node's domain.
     """
 
     op_type: str
@@ -33,6 +32,11 @@ class Node:
     name: str = ""
     opset: int = 1
     schema: OperatorSchema | None = None
+    subgraphs: Mapping[str, Graph] = field(init=False)
+
+    def __post_init__(self) -> None:
+        bodies = {name: value for name, value in self.attributes.items() if type(value) is Graph}
+        object.__setattr__(self, "subgraphs", bodies)
 
     def __repr__(self) -> str:
         operator = f"{self.domain}.{self.op_type}" if self.domain else self.op_type
@@ -44,11 +48,6 @@ class Node:
     def version(self) -> int:
         """The opset in which this version of the operator first appeared."""
         return self.schema.since if self.schema else self.opset
-
-    @cached_property
-    def subgraphs(self) -> Mapping[str, Graph]:
-        """The bodies of a control-flow node, by attribute name."""
-        return {name: value for name, value in self.attributes.items() if isinstance(value, Graph)}
 
     @property
     def reads(self) -> list[str]:
@@ -125,7 +124,8 @@ class Model:
         schema = self.schemas.find(node.domain, node.op_type, node.opset)
         if schema is None and node.domain in NEWEST_OPSETS:
             raise InvalidGraph(f"{node}: ONNX has no such operator in opset {node.opset}")
-        return replace(node, schema=schema, attributes={**schema.defaults, **node.attributes}) if schema else node
+        attributes = {**schema.defaults, **node.attributes} if schema else node.attributes
+        return Node(node.op_type, node.inputs, node.outputs, attributes, node.domain, node.name, node.opset, schema)
 
 
 @dataclass(eq=False, repr=False)
@@ -138,6 +138,7 @@ class Graph:
     nodes: list[Node]
     constants: Constants
     model: Model
+    is_top: bool = False
 
     def make_node(
         self,

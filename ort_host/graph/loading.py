@@ -4,6 +4,7 @@ import hashlib
 import io
 import mmap
 import os
+import stat
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -13,7 +14,11 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from ort_host.errors import Fail, InvalidArgument, InvalidProtobuf, NoSuchFile
+from ort_host.graph.attributes import as_text
+from ort_host.graph.diagnosis import HEAD_BYTES, describe_folder, other_format
+from ort_host.graph.external_data import ExternalData
 from ort_host.graph.ir import Constants, Graph, Model
+from ort_host.graph.limits import check_expansion, too_deep
 from ort_host.graph.reader import GraphReader, read_opsets
 from ort_host.graph.schemas import Schemas
 from ort_host.graph.tensors import TensorReader
@@ -35,55 +40,89 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-def load(source: ModelSource, schemas: Schemas) -> tuple[Graph, ModelMetadata]:
-    """The model's top graph, without inferred types. Nothing in it refers to the model file afterwards."""
+def load(source: ModelSource, schemas: Schemas, data_folder: str | None = None) -> tuple[Graph, ModelMetadata]:
+    """The model's top graph, without inferred types. Nothing in it refers to the model file afterwards.
+
+    External data lies in `data_folder`, or else beside the model file.
+    """
+    folders = [Path(data_folder)] if data_folder else []
     if isinstance(source, ModelProto):
-        return _read(source, schemas, TensorReader(), None)
+        return _read(source, schemas, TensorReader(None, ExternalData(folders)), None)
     if isinstance(source, bytes | bytearray | memoryview):
         data = bytes(source)
-        return _read(_parse(data, "the given bytes"), schemas, TensorReader(io.BytesIO(data)), None)
+        return _read(
+            _parse(data, "the given model"), schemas, TensorReader(io.BytesIO(data), ExternalData(folders)), None
+        )
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     path = Path(source)
+    with _open(path) as file:
+        external = ExternalData(folders or [path.parent, path.resolve().parent])
+        status = os.fstat(file.fileno())
+        if not (stat.S_ISREG(status.st_mode) and status.st_size):
+            data = file.read()
+            return _read(_parse(data, str(path)), schemas, TensorReader(io.BytesIO(data), external), path)
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            proto = _parse(mapped, str(path))
+        return _read(proto, schemas, TensorReader(file, external), path)
+
+
+def _open(path: Path) -> io.BufferedReader:
     try:
-        with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size == 0:
-                raise InvalidArgument(f"{path} is empty")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-                proto = _parse(mapped, str(path))
-            return _read(proto, schemas, TensorReader(file, path), path)
-    except OSError as error:
-        raise NoSuchFile(f"cannot read the model {path}: {error.strerror}") from error
+        return path.open("rb")
+    except IsADirectoryError:
+        raise NoSuchFile(describe_folder(path)) from None
+    except (OSError, ValueError) as error:
+        raise NoSuchFile(f"cannot read the model {path}: {getattr(error, 'strerror', error)}") from error
 
 
 def _parse(data: bytes | mmap.mmap, origin: str) -> ModelProto:
+    if not len(data):
+        raise InvalidArgument(f"{origin} is empty. Download or export it again.")
+    problem = None
     try:
-        return onnx.load_model_from_string(strip_weights(data))
+        proto: ModelProto = ModelProto.FromString(strip_weights(data))
+        if proto.HasField("graph"):
+            return proto
     except DecodeError as error:
-        raise InvalidProtobuf(f"cannot parse {origin} as an ONNX model: {error}") from error
+        problem = str(error)
+    if description := other_format(data[:HEAD_BYTES]):
+        raise InvalidProtobuf(f"{origin} is {description}")
+    if problem is None:
+        return proto
+    if "depth" in problem.lower():
+        raise too_deep()
+    raise InvalidProtobuf(f"{origin} is damaged or no ONNX model: {problem}. Download or export it again.")
 
 
 def _read(proto: ModelProto, schemas: Schemas, tensors: TensorReader, path: Path | None) -> tuple[Graph, ModelMetadata]:
     if not proto.HasField("graph"):
-        raise InvalidArgument("the model is empty: it has no graph")
+        raise InvalidArgument("the model is empty: it has no graph. Download or export it again.")
     if proto.ir_version > onnx.IR_VERSION:
         raise Fail(
-            f"the model has IR version {proto.ir_version}, but the newest known is {onnx.IR_VERSION}. Upgrade onnx."
+            f"the model has IR version {proto.ir_version}, but the newest known is {onnx.IR_VERSION}. "
+            "Upgrade onnx and ort-host, or export the model with an older IR version."
         )
+    if proto.graph.node and not proto.opset_import:
+        raise InvalidProtobuf("the model imports no opset, so it may be truncated. Download or export it again.")
+    check_expansion(proto)
     location = None if path is None else str(path)
     model = Model(read_opsets(proto.opset_import), proto.ir_version, schemas, location, _fingerprint(proto, location))
     graph = GraphReader(model, Constants(), tensors, proto.functions).read(proto.graph)
     model.checked_inputs.update(name for name in graph.inputs if name not in model.input_defaults)
-    metadata = ModelMetadata(
-        proto.producer_name,
-        proto.graph.name,
-        proto.graph.doc_string,
-        proto.domain,
-        proto.doc_string,
+    return graph, _metadata(proto)
+
+
+def _metadata(proto: ModelProto) -> ModelMetadata:
+    return ModelMetadata(
+        as_text(proto.producer_name),
+        as_text(proto.graph.name),
+        as_text(proto.graph.doc_string),
+        as_text(proto.domain),
+        as_text(proto.doc_string),
         proto.model_version,
-        {entry.key: entry.value for entry in proto.metadata_props},
+        {as_text(entry.key): as_text(entry.value) for entry in proto.metadata_props},
     )
-    return graph, metadata
 
 
 def _fingerprint(proto: ModelProto, path: str | None) -> int:

@@ -18,6 +18,7 @@ _SAME_SHAPE = frozenset(
     | {"HardSwish", "Identity", "LayerNormalization", "LeakyRelu", "Neg", "Relu", "Sigmoid", "Softmax", "Sqrt", "Tanh"}
 )
 _BROADCASTING = frozenset({"Add", "Div", "Mul", "Pow", "Sub", "Where"})
+_RULED = _SAME_SHAPE | _BROADCASTING | {"Conv", "Gather", "Gemm", "MatMul", "MatMulInteger", "Reshape", "Transpose"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class ProvenShapes:
     def _computed(self) -> dict[str, ProvenShape]:
         shapes: dict[str, ProvenShape] = {}
         for node in self._graph.nodes:
-            if not node.domain and node.inputs and node.outputs:
+            if node.op_type in _RULED and not node.domain:
                 inputs = [shapes.get(name) or self._given(name) for name in node.inputs]
                 shapes[node.outputs[0]] = self._first_output(node, inputs)
         return shapes

@@ -1,5 +1,7 @@
 """From ONNX's protobuf messages to the graph in memory, with functions inlined and every name made unique."""
 
+from __future__ import annotations
+
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,15 +11,13 @@ import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
 
 from ort_host.errors import Fail, InvalidGraph
-from ort_host.graph.attributes import decode_plain
+from ort_host.graph.attributes import as_text, decode_plain, domain_name
 from ort_host.graph.ir import Constants, Graph, Model, Node
+from ort_host.graph.limits import MAX_NESTING, too_deep
 from ort_host.graph.schemas import NEWEST_OPSETS
 from ort_host.graph.tensors import TensorReader
-from ort_host.graph.types import Array, type_from_proto
+from ort_host.graph.types import Array, ValueType, type_from_proto
 from ort_host.graph.validation import validate
-
-MAX_NESTING = 32
-MAX_INLINED_NODES = 1_000_000
 
 _FIRST_IR_WITH_INPUT_DEFAULTS = 4
 _CONSTANT_DTYPES = {"value_int": np.int64, "value_float": np.float32, "value_string": object}
@@ -25,7 +25,7 @@ _CONSTANT_DTYPES = {"value_int": np.int64, "value_float": np.float32, "value_str
 
 @dataclass(frozen=True)
 class _Scope:
-    """What names mean in one graph or one function call."""
+    """What names mean in one graph or one function call. The top graph has depth 0."""
 
     opsets: Mapping[str, int]
     names: ChainMap[str, str] = field(default_factory=ChainMap)
@@ -33,10 +33,22 @@ class _Scope:
     prefix: str = ""
     depth: int = 0
 
+    def __post_init__(self) -> None:
+        if self.depth > MAX_NESTING:
+            raise too_deep()
+
+
+@dataclass(frozen=True)
+class _Body:
+    """A graph attribute. A function may use one many times, and each use gets a copy with names of its own."""
+
+    proto: GraphProto
+    scope: _Scope
+
 
 def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     """Each domain's version. One that is imported twice takes the higher."""
-    return {_domain(entry.domain): entry.version for entry in sorted(imports, key=lambda entry: entry.version)}
+    return {domain_name(entry.domain): entry.version for entry in sorted(imports, key=lambda entry: entry.version)}
 
 
 class GraphReader:
@@ -46,8 +58,8 @@ class GraphReader:
         self._model = model
         self._constants = constants
         self._tensors = tensors
-        self._functions = {(_domain(body.domain), body.name, body.overload): body for body in functions}
-        self._inlined = 0
+        self._functions = {(domain_name(body.domain), body.name, body.overload): body for body in functions}
+        self._decoded: dict[int, tuple[object, Any]] = {}
 
     def read(self, proto: GraphProto) -> Graph:
         return self._graph(proto, _Scope(self._model.opsets))
@@ -56,56 +68,71 @@ class GraphReader:
         """Nodes that compute the outputs of `call` from its inputs."""
         return self._inline(call, function, _Scope({**self._model.opsets, call.domain: call.opset}))
 
-    def _graph(self, proto: GraphProto, outer: _Scope) -> Graph:
-        scope = replace(outer, names=outer.names.new_child(), depth=_deeper(outer))
-        arrays = {tensor.name: self._tensors.dense(tensor) for tensor in proto.initializer}
-        arrays |= {tensor.values.name: self._tensors.sparse(tensor) for tensor in proto.sparse_initializer}
-        has_defaults = outer.depth == 0 and self._model.ir_version >= _FIRST_IR_WITH_INPUT_DEFAULTS
-        inputs = [self._define(value.name, scope) for value in proto.input if has_defaults or value.name not in arrays]
+    def _graph(self, proto: GraphProto, scope: _Scope) -> Graph:
+        arrays = self._initializers(proto)
+        has_defaults = scope.depth == 0 and self._model.ir_version >= _FIRST_IR_WITH_INPUT_DEFAULTS
+        taken = [value for value in proto.input if has_defaults or value.name not in arrays]
+        inputs = [self._define(value.name, scope) for value in taken]
+        defaults = {
+            name: arrays.pop(value.name) for name, value in zip(inputs, taken, strict=True) if value.name in arrays
+        }
         for name, array in arrays.items():
-            if has_defaults and name in scope.names:
-                self._model.input_defaults[name] = array
-            else:
-                self._constants[self._define(name, scope)] = array
+            self._constants[self._define(name, scope)] = array
         nodes = self._nodes(proto.node, scope)
-        outputs = [self._look_up(value.name, scope, f"graph '{proto.name}' returns") for value in proto.output]
+        outputs = [self._result(value.name, scope, f"graph '{proto.name}'") for value in proto.output]
         for value in (*proto.value_info, *proto.output, *proto.input):
             if value.name in scope.names.maps[0]:
                 self._model.declared_types[scope.names[value.name]] = type_from_proto(value.type)
-        graph = Graph(proto.name, inputs, outputs, nodes, self._constants, self._model)
+        for name, array in defaults.items():
+            self._set_default(name, array)
+        graph = Graph(
+            as_text(proto.name), inputs, outputs, nodes, self._constants, self._model, is_top=scope.depth == 0
+        )
         graph.sort()
         return graph
 
+    def _initializers(self, proto: GraphProto) -> dict[str, Array]:
+        if id(proto) not in self._decoded:
+            arrays = {tensor.name: self._tensors.dense(tensor) for tensor in proto.initializer}
+            arrays |= {tensor.values.name: self._tensors.sparse(tensor) for tensor in proto.sparse_initializer}
+            self._decoded[id(proto)] = proto, arrays
+        return dict(self._decoded[id(proto)][1])
+
+    def _set_default(self, name: str, array: Array) -> None:
+        declared, actual = self._model.declared_types[name], ValueType(array.dtype)
+        if declared.is_known and str(actual) != str(declared.element if declared.kind == "optional" else declared):
+            raise InvalidGraph(f"the input '{name}' is {declared}, but its initializer is {actual}")
+        self._model.input_defaults[name] = array
+
     def _nodes(self, protos: Sequence[NodeProto], scope: _Scope, given: Mapping[str, str] | None = None) -> list[Node]:
         # Nodes may come in any order, so every output is named before any input is looked up.
-        for proto in protos:
-            for name in filter(None, proto.output):
-                self._define(name, scope, given.get(name) if given else None)
-        return [node for proto in protos for node in self._node(proto, scope)]
+        outputs = [
+            tuple([name and self._define(name, scope, given.get(name) if given else None) for name in proto.output])
+            for proto in protos
+        ]
+        return [node for proto, names in zip(protos, outputs, strict=True) for node in self._node(proto, names, scope)]
 
-    def _node(self, proto: NodeProto, scope: _Scope) -> list[Node]:
-        domain, reader = _domain(proto.domain), f"node '{proto.name}' ({proto.op_type}) reads"
+    def _node(self, proto: NodeProto, outputs: tuple[str, ...], scope: _Scope) -> list[Node]:
+        domain, op_type, name = domain_name(proto.domain), as_text(proto.op_type), as_text(proto.name)
+        try:
+            inputs = _trimmed([read and scope.names[read] for read in proto.input])
+        except KeyError as error:
+            raise _undefined(f"node '{name}' ({op_type}) reads", error.args[0]) from None
+        attributes = self._attributes(proto.attribute, scope)
         node = Node(
-            proto.op_type,
-            _trimmed([name and self._look_up(name, scope, reader) for name in proto.input]),
-            tuple(name and scope.names[name] for name in proto.output),
-            self._attributes(proto.attribute, scope),
-            domain,
-            proto.name and scope.prefix + proto.name,
-            scope.opsets.get(domain, 0),
+            op_type, inputs, outputs, attributes, domain, name and scope.prefix + name, scope.opsets.get(domain, 0)
         )
-        if function := self._functions.get((domain, proto.op_type, proto.overload)):
+        if self._functions and (function := self._functions.get((domain, proto.op_type, proto.overload))):
             return self._inline(node, function, scope)
-        if not node.opset:
-            raise InvalidGraph(f"{node} is in the domain '{domain or 'ai.onnx'}', which the model does not import")
-        if node.opset > NEWEST_OPSETS.get(domain, node.opset):
-            raise Fail(
-                f"the model uses opset {node.opset} of '{domain or 'ai.onnx'}', but the newest known is "
-                f"{NEWEST_OPSETS[domain]}. Upgrade onnx and ort-host, or export the model with an older opset."
-            )
-        if (domain, node.op_type) == ("", "Constant"):
-            self._constants[node.outputs[0]] = _constant_value(node)
+        _check_opset(node)
+        if op_type == "Constant" and not domain:
+            array = _constant_value(self._model, node)
+            self._constants[outputs[0]] = array
             return []
+        for key, value in attributes.items():
+            if isinstance(value, _Body):
+                inner = replace(value.scope, names=value.scope.names.new_child(), depth=scope.depth + 1)
+                attributes[key] = self._graph(value.proto, inner)
         node = self._model.bind(node)
         validate(node)
         return [node]
@@ -113,66 +140,76 @@ class GraphReader:
     def _attributes(self, protos: Iterable[AttributeProto], scope: _Scope) -> dict[str, Any]:
         attributes = {}
         for proto in protos:
-            if not proto.ref_attr_name:
-                attributes[proto.name] = self._attribute(proto, scope)
-            elif proto.ref_attr_name in scope.arguments:
-                attributes[proto.name] = scope.arguments[proto.ref_attr_name]
+            if reference := proto.ref_attr_name:
+                if reference in scope.arguments:
+                    attributes[as_text(proto.name)] = scope.arguments[reference]
+            elif proto.type == AttributeProto.GRAPH:
+                attributes[as_text(proto.name)] = _Body(proto.g, scope)
+            else:
+                attributes[as_text(proto.name)] = self._shared(proto) if scope.depth else self._decode(proto)
         return attributes
 
-    def _attribute(self, proto: AttributeProto, scope: _Scope) -> Any:
+    def _shared(self, proto: AttributeProto) -> Any:
+        """All calls of a function share its weights. Holding a message keeps its `id` the same."""
+        if id(proto) not in self._decoded:
+            self._decoded[id(proto)] = proto, self._decode(proto)
+        return self._decoded[id(proto)][1]
+
+    def _decode(self, proto: AttributeProto) -> Any:
         match proto.type:
             case AttributeProto.TENSOR:
                 return self._tensors.dense(proto.t)
             case AttributeProto.SPARSE_TENSOR:
                 return self._tensors.sparse(proto.sparse_tensor)
-            case AttributeProto.GRAPH:
-                return self._graph(proto.g, scope)
             case AttributeProto.TYPE_PROTO:
                 return type_from_proto(proto.tp)
         return decode_plain(proto)
 
     def _inline(self, call: Node, function: FunctionProto, outer: _Scope) -> list[Node]:
-        self._inlined += len(function.node) + 1
-        if self._inlined > MAX_INLINED_NODES:
-            raise Fail(f"the model's functions expand to more than {MAX_INLINED_NODES:,} nodes")
-        scope = _Scope(
-            {**outer.opsets, **read_opsets(function.opset_import)},
-            ChainMap(dict.fromkeys(function.input, "") | dict(zip(function.input, call.inputs, strict=False))),
-            {**self._attributes(function.attribute_proto, outer), **call.attributes},
-            f"{call.name or call.op_type}/",
-            _deeper(outer),
-        )
-        for domain, opset in scope.opsets.items():
+        if len(call.inputs) > len(function.input) or any(call.outputs[len(function.output) :]):
+            raise InvalidGraph(f"{call} has more inputs or outputs than the function that it calls")
+        opsets = {**outer.opsets, **read_opsets(function.opset_import)}
+        for domain, opset in opsets.items():
             self._model.opsets.setdefault(domain, opset)
+        names = ChainMap(dict.fromkeys(function.input, "") | dict(zip(function.input, call.inputs, strict=False)))
+        scope = _Scope(opsets, names, {}, f"{call.name or call.op_type}/", outer.depth + 1)
+        scope = replace(scope, arguments={**self._attributes(function.attribute_proto, scope), **call.attributes})
         results = [(formal, actual) for formal, actual in zip(function.output, call.outputs, strict=False) if actual]
         nodes = self._nodes(function.node, scope, dict(results))
         for formal, actual in results:
-            source = self._look_up(formal, scope, f"function '{function.name}' returns")
+            source = self._result(formal, scope, f"function '{function.name}'")
             if source != actual:
-                nodes.append(self._model.bind(Node("Identity", (source,), (actual,), opset=scope.opsets.get("", 1))))
+                nodes.append(self._model.bind(Node("Identity", (source,), (actual,), opset=opsets.get("", 1))))
         return nodes
 
     def _define(self, name: str, scope: _Scope, given: str | None = None) -> str:
-        if name in scope.names.maps[0]:
-            raise InvalidGraph(f"the value '{name}' is defined twice")
-        scope.names[name] = given or self._model.new_name(scope.prefix + name)
-        return scope.names[name]
+        own_names = scope.names.maps[0]
+        if name in own_names or not name:
+            raise InvalidGraph(
+                f"the value '{name}' is defined twice" if name else "an input or initializer has no name"
+            )
+        own_names[name] = given or self._model.new_name(scope.prefix + as_text(name))
+        return own_names[name]
 
-    def _look_up(self, name: str, scope: _Scope, reader: str) -> str:
-        try:
-            return scope.names[name]
-        except KeyError:
-            raise InvalidGraph(f"{reader} '{name}', which is no input, initializer or node output") from None
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+    def _result(self, name: str, scope: _Scope, owner: str) -> str:
+        if found := scope.names.get(name):
+            return found
+        raise _undefined(f"{owner} returns", name)
 
 
-def _deeper(scope: _Scope) -> int:
-    if scope.depth > MAX_NESTING:
-        raise Fail(f"subgraphs or functions are nested more than {MAX_NESTING} deep, or a function calls itself")
-    return scope.depth + 1
+def _undefined(reader: str, name: str) -> InvalidGraph:
+    return InvalidGraph(f"{reader} '{name}', which is no input, initializer or node output")
+
+
+def _check_opset(node: Node) -> None:
+    domain = node.domain or "ai.onnx"
+    if node.opset < 1:
+        raise InvalidGraph(f"{node} is in the domain '{domain}', which the model does not import")
+    if node.opset > NEWEST_OPSETS.get(node.domain, node.opset):
+        raise Fail(
+            f"the model uses opset {node.opset} of '{domain}', but the newest known is {NEWEST_OPSETS[node.domain]}. "
+            "Upgrade onnx and ort-host, or export the model with an older opset."
+        )
 
 
 def _trimmed(names: list[str]) -> tuple[str, ...]:
@@ -181,8 +218,12 @@ def _trimmed(names: list[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _constant_value(node: Node) -> Array:
-    if len(node.attributes) != 1 or len(node.outputs) != 1:
+def _constant_value(model: Model, node: Node) -> Array:
+    if len(node.attributes) != 1 or len(node.outputs) != 1 or not node.outputs[0]:
         raise InvalidGraph(f"{node} must have one attribute and one output")
     [(name, value)] = node.attributes.items()
-    return np.asarray(value, _CONSTANT_DTYPES.get(name.removesuffix("s")))
+    if isinstance(value, np.ndarray) and name in ("value", "sparse_value"):
+        return value
+    # Whatever the opset, because a function's body may use the newest spelling.
+    validate(model.bind(replace(node, opset=NEWEST_OPSETS[""])))
+    return np.asarray(value, _CONSTANT_DTYPES[name.removesuffix("s")])

@@ -65,10 +65,17 @@ class Schemas:
 
     def __init__(self, defined: Iterable[OperatorSchema] = ()) -> None:
         self._defined: dict[tuple[str, str], list[OperatorSchema]] = {}
+        self._found: dict[tuple[str, str, int], OperatorSchema | None] = {}
         for schema in defined:
             self._defined.setdefault((schema.domain, schema.op_type), []).append(schema)
 
     def find(self, domain: str, op_type: str, opset: int) -> OperatorSchema | None:
+        key = domain, op_type, opset
+        if key not in self._found:
+            self._found[key] = self._look_up(domain, op_type, opset)
+        return self._found[key]
+
+    def _look_up(self, domain: str, op_type: str, opset: int) -> OperatorSchema | None:
         if domain in NEWEST_OPSETS and defs.has(op_type, opset, domain):
             return _standard_schema(domain, op_type, opset)
         versions = [schema for schema in self._defined.get((domain, op_type), ()) if schema.since <= opset]
@@ -95,9 +102,13 @@ def _standard_schema(domain: str, op_type: str, opset: int) -> StandardSchema:
         allowed_types={formal.type_str: frozenset(formal.types) for formal in definition.inputs},
         input_counts=Arity(definition.min_input, definition.max_input, _required(definition.inputs)),
         output_counts=Arity(definition.min_output, definition.max_output, _required(definition.outputs)),
-        attribute_kinds={name: attribute.type.name for name, attribute in definition.attributes.items()},
+        attribute_kinds={name: _kind_name(attribute) for name, attribute in definition.attributes.items()},
         required_attributes=[name for name, attribute in definition.attributes.items() if attribute.required],
     )
+
+
+def _kind_name(attribute: Any) -> str:
+    return str(attribute.type.name)
 
 
 def _required(formals: Sequence[Any]) -> list[int]:

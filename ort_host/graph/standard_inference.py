@@ -1,6 +1,7 @@
 """The output types of a standard operator, from the rules that the onnx package holds for it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from onnx import checker, helper, numpy_helper, shape_inference
 
@@ -65,7 +66,7 @@ def _by_type_parameter(schema: StandardSchema, position: int, inputs: Sequence[V
 def _ask_onnx(
     node: Node, schema: StandardSchema, inputs: Sequence[ValueType], data: Sequence[Array | None]
 ) -> Sequence[ValueType]:
-    proto = node_to_proto(node)
+    proto = node_to_proto(_without_trees(node))
     named = {name: value_type for name, value_type in zip(node.inputs, inputs, strict=True) if name}
     arrays = zip(node.inputs, data, strict=True)
     tensors = {name: numpy_helper.from_array(array) for name, array in arrays if array is not None}
@@ -85,3 +86,13 @@ def _ask_onnx(
         else:
             return [type_from_proto(found[name]) if name in found else UNKNOWN for name in node.outputs]
     return [UNKNOWN] * len(node.outputs)
+
+
+def _without_trees(node: Node) -> Node:
+    """A forest's lists are slow to encode, and say nothing about its outputs."""
+    if node.op_type not in ("TreeEnsembleClassifier", "TreeEnsembleRegressor"):
+        return node
+    kept = {
+        name: value for name, value in node.attributes.items() if not name.startswith(("nodes_", "class_", "target_"))
+    }
+    return replace(node, attributes=kept)

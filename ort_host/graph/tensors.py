@@ -1,16 +1,19 @@
-"""From `TensorProto` to arrays, wherever the bytes are."""
+"""From `TensorProto` to arrays, wherever the bytes are. Sizes are checked before anything is allocated."""
 
 import math
-import mmap
-from pathlib import Path
-from typing import BinaryIO
+from io import BufferedIOBase
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, numpy_helper
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
-from ort_host.errors import InvalidGraph, NoSuchFile
+from ort_host.errors import InvalidGraph
+from ort_host.graph.attributes import as_text
+from ort_host.graph.external_data import ExternalData, read_bytes
 from ort_host.graph.types import Array, numpy_dtype
 from ort_host.graph.wire import SPAN_KEY
+
+# What all the sparse tensors of a model may take once they are dense.
+MAX_SPARSE_BYTES = 2 << 30
 
 _PACKED_BITS: dict[int, int] = {
     TensorProto.INT2: 2,
@@ -24,83 +27,99 @@ _PACKED_BITS: dict[int, int] = {
 
 
 class TensorReader:
-    """Reads the tensors of one model. `source` holds its bytes, and external data lies beside `path`."""
+    """Reads the tensors of one model, whose own bytes are in `source`."""
 
-    def __init__(self, source: BinaryIO | None = None, path: Path | None = None) -> None:
+    def __init__(self, source: BufferedIOBase | None = None, external: ExternalData | None = None) -> None:
         self._source = source
-        self._path = path
-        self._mapped: dict[str, Array] = {}
+        self._external = external or ExternalData()
+        self._sparse_bytes = 0
 
     def dense(self, proto: TensorProto) -> Array:
         try:
             return self._dense(proto)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, OverflowError) as error:
             raise InvalidGraph(f"tensor '{proto.name}' is malformed: {error}") from error
 
     def sparse(self, proto: SparseTensorProto) -> Array:
-        values, indices = self.dense(proto.values), self.dense(proto.indices)
+        values = self.dense(proto.values)
+        indices = self.dense(proto.indices) if proto.HasField("indices") else np.empty(0, np.int64)
         try:
-            dense = np.full(tuple(proto.dims), "" if values.dtype == object else 0, values.dtype)
-            if indices.ndim == 1:
-                dense.reshape(-1)[indices] = values
-            else:
-                dense[tuple(indices.T)] = values
-        except (ValueError, IndexError) as error:
+            return self._scattered(values, indices, _shape(proto))
+        except (ValueError, TypeError) as error:
             raise InvalidGraph(f"sparse tensor '{proto.values.name}' is malformed: {error}") from error
-        return dense
+
+    def _scattered(self, values: Array, indices: Array, shape: tuple[int, ...]) -> Array:
+        count = math.prod(shape)
+        self._sparse_bytes += count * values.itemsize
+        if self._sparse_bytes > MAX_SPARSE_BYTES:
+            raise ValueError(
+                f"with its shape {list(shape)}, sparse tensors would take over {MAX_SPARSE_BYTES >> 30} GiB"
+            )
+        if values.ndim != 1 or indices.shape not in (values.shape, (len(values), len(shape))):
+            raise ValueError(f"it has values of shape {list(values.shape)} and indices of shape {list(indices.shape)}")
+        if (
+            indices.dtype.kind != "i"
+            or (indices < 0).any()
+            or (indices >= (count if indices.ndim == 1 else shape)).any()
+        ):
+            raise ValueError(f"it has an index that is no place in its shape {list(shape)}")
+        dense = np.full(count, "", object) if values.dtype == object else np.zeros(count, values.dtype)
+        dense[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = values
+        return dense.reshape(shape)
 
     def _dense(self, proto: TensorProto) -> Array:
-        dtype, shape = numpy_dtype(proto.data_type), tuple(proto.dims)
-        if min(shape, default=0) < 0:
-            raise ValueError(f"its shape is {list(shape)}")
-        place = {entry.key: entry.value for entry in proto.external_data}
-        bits = _PACKED_BITS.get(proto.data_type, 8 * dtype.itemsize)
-        size = (math.prod(shape) * bits + 7) // 8
-        if proto.data_location == TensorProto.EXTERNAL:
-            data = self._external(proto.name, place, size)
-        elif SPAN_KEY in place:
-            data = self._inline(place[SPAN_KEY], size)
-        else:
+        dtype, shape = numpy_dtype(proto.data_type), _shape(proto)
+        size = (math.prod(shape) * _PACKED_BITS.get(proto.data_type, 8 * dtype.itemsize) + 7) // 8
+        data = self._bytes(proto, size, dtype.alignment)
+        if data is None:
+            _check_list_length(proto, math.prod(shape), size)
             return numpy_helper.to_array(proto)
         if proto.data_type in _PACKED_BITS:
             return numpy_helper.to_array(TensorProto(data_type=proto.data_type, dims=shape, raw_data=data.tobytes()))
-        return np.require(data.view(dtype).reshape(shape), requirements="A")
+        return data.view(dtype).reshape(shape)
 
-    def _inline(self, span: str, size: int) -> Array:
-        offset, length = map(int, span.split(":"))
-        _check_length(length, size)
-        if self._source is None or offset + length > self._source.seek(0, 2):
+    def _bytes(self, proto: TensorProto, size: int, alignment: int) -> Array | None:
+        """The tensor's `size` bytes, or None if it lists its elements."""
+        place = {entry.key: as_text(entry.value) for entry in proto.external_data}
+        if proto.data_location == TensorProto.EXTERNAL:
+            _check_length(int(place.get("length", size)), size)
+            return self._external.read(
+                proto.name, place.get("location", ""), int(place.get("offset", 0)), size, alignment
+            )
+        if SPAN_KEY in place:
+            return self._span(proto, place[SPAN_KEY], size)
+        if raw := proto.raw_data:
+            _check_length(len(raw), size)
+            return np.frombuffer(raw, np.uint8)
+        return None
+
+    def _span(self, proto: TensorProto, span: str, size: int) -> Array:
+        field, offset, length = span.split(":")
+        if field not in ("raw_data", helper.tensor_dtype_to_field(proto.data_type)):
+            raise ValueError(f"its type is not stored in {field}")
+        _check_length(int(length), size)
+        if self._source is None or not 0 <= int(offset) <= self._source.seek(0, 2) - size:
             raise ValueError("its data lies outside the model")
-        data = np.empty(size, np.uint8)
-        self._source.seek(offset)
-        _check_length(self._source.readinto(data), size)  # type: ignore[attr-defined]
-        return data
+        return read_bytes(self._source, int(offset), size)
 
-    def _external(self, name: str, place: dict[str, str], size: int) -> Array:
-        location, offset = place.get("location", ""), int(place.get("offset", 0))
-        _check_length(int(place.get("length", size)), size)
-        if location not in self._mapped:
-            with self._locate(name, location).open("rb") as file:
-                contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.seek(0, 2) else b""
-            self._mapped[location] = np.frombuffer(contents, np.uint8)
-        data = self._mapped[location]
-        if not 0 <= offset <= len(data) - size:
-            raise ValueError(f"it needs {size} bytes at {offset} of '{location}', which has only {len(data)}")
-        return data[offset : offset + size]
 
-    def _locate(self, name: str, location: str) -> Path:
-        if self._path is None:
-            raise InvalidGraph(f"tensor '{name}' is stored in '{location}', so the model must be loaded by its path")
-        if Path(location).is_absolute() or ".." in Path(location).parts:
-            raise InvalidGraph(f"tensor '{name}' is stored in '{location}', outside the model's folder")
-        found = (self._path.parent / location).resolve()
-        if not any(map(found.is_relative_to, [self._path.parent.resolve(), self._path.resolve().parent])):
-            raise InvalidGraph(f"tensor '{name}' is stored in '{location}', which links outside the model's folder")
-        if not found.is_file():
-            raise NoSuchFile(f"tensor '{name}' is stored in '{location}', which must lie beside {self._path}")
-        return found
+def _shape(proto: TensorProto | SparseTensorProto) -> tuple[int, ...]:
+    shape = tuple(proto.dims)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"its shape is {list(shape)}")
+    return shape
 
 
 def _check_length(length: int, size: int) -> None:
     if length != size:
         raise ValueError(f"its shape and type need {size} bytes, but it has {length}")
+
+
+def _check_list_length(proto: TensorProto, count: int, size: int) -> None:
+    length = len(getattr(proto, helper.tensor_dtype_to_field(proto.data_type)))
+    if _PACKED_BITS.get(proto.data_type) in (2, 4):
+        count = size
+    elif proto.data_type in (TensorProto.COMPLEX64, TensorProto.COMPLEX128):
+        count *= 2
+    if length != count:
+        raise ValueError(f"its shape and type need {count} values, but it has {length}")

@@ -1,11 +1,12 @@
 """Takes the large weights out of a serialized model before protobuf sees it.
 
-Protobuf would keep a copy of every weight for as long as any part of the model lives. So each large `raw_data` is
+Protobuf would keep a copy of every weight for as long as any part of the model lives. So the data of each large one is
 replaced here by its place in the file, and later read straight into its own array.
 """
 
 from collections.abc import Iterator
 from mmap import mmap
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 from onnx import StringStringEntryProto, TensorProto
@@ -16,52 +17,64 @@ _LARGE = 1024
 _MAX_DEPTH = 200
 _LENGTH_DELIMITED = 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
-_RAW_DATA = TensorProto.RAW_DATA_FIELD_NUMBER
 # For each message that can lead to a tensor: its field numbers, and the messages in them.
 _CHILDREN = {
-    "model": {7: "graph"},
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node"},
     "graph": {1: "node", 5: "tensor"},
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph"},
-    "tensor": {},
 }
-# Fields that repeat for each element of a list. A message with one holds no `raw_data`, and is slow to scan.
+# Lists that may repeat their field for each element, which is slow to scan.
 _LISTS = {"attribute": (7, 8, 9), "tensor": (4, 5, 6, 7, 10, 11)}
+# A packed list of floats or doubles has the same bytes as `raw_data`.
+_PLAIN_DATA = {4: "float_data", 9: "raw_data", 10: "double_data"}
+
+
+class _Field(NamedTuple):
+    number: int
+    start: int
+    payload: int
+    stop: int
 
 
 def strip_weights(data: bytes | mmap) -> bytes:
-    """The same model, with an `external_data` entry `SPAN_KEY` = "offset:length" for each large `raw_data`."""
+    """The same model, with an `external_data` entry `SPAN_KEY` = "field:offset:length" for each large weight."""
     return _strip(data, 0, len(data), "model", 0)
 
 
 def _strip(data: bytes | mmap, start: int, stop: int, message: str, depth: int) -> bytes:
     if depth > _MAX_DEPTH:
-        raise DecodeError("its messages are nested too deeply")
+        raise DecodeError("its messages exceed the greatest depth")
+    if message == "tensor":
+        return _strip_tensor(data, start, stop)
     pieces, kept_from = [], start
-    for number, begin, payload, end in _large_fields(data, start, stop, _LISTS.get(message, ())):
-        if message == "tensor" and number == _RAW_DATA:
-            span = StringStringEntryProto(key=SPAN_KEY, value=f"{payload}:{end - payload}")
-            replacement = TensorProto(external_data=[span]).SerializeToString()
-        elif number in _CHILDREN[message]:
-            child = _strip(data, payload, end, _CHILDREN[message][number], depth + 1)
-            replacement = _encode_varint(number << 3 | _LENGTH_DELIMITED) + _encode_varint(len(child)) + child
-        else:
-            continue
-        pieces += [data[kept_from:begin], replacement]
-        kept_from = end
+    for field in _fields(data, start, stop, _LISTS.get(message, ())):
+        if field.stop - field.payload >= _LARGE and field.number in _CHILDREN[message]:
+            child = _strip(data, field.payload, field.stop, _CHILDREN[message][field.number], depth + 1)
+            key = _encode_varint(field.number << 3 | _LENGTH_DELIMITED)
+            pieces += [data[kept_from : field.start], key, _encode_varint(len(child)), child]
+            kept_from = field.stop
     return b"".join([*pieces, data[kept_from:stop]])
 
 
-def _large_fields(
-    data: bytes | mmap, position: int, stop: int, lists: tuple[int, ...]
-) -> Iterator[tuple[int, int, int, int]]:
-    """Each large field's number, start, payload start and end, up to the first field in `lists`."""
-    while position < stop:
-        begin = position
+def _strip_tensor(data: bytes | mmap, start: int, stop: int) -> bytes:
+    found = [field for field in _fields(data, start, stop, _LISTS["tensor"]) if field.number in _PLAIN_DATA]
+    if len(found) != 1 or found[0].stop - found[0].payload < _LARGE:
+        return data[start:stop]
+    [field] = found
+    place = f"{_PLAIN_DATA[field.number]}:{field.payload}:{field.stop - field.payload}"
+    span = TensorProto(external_data=[StringStringEntryProto(key=SPAN_KEY, value=place)])
+    return b"".join([data[start : field.start], span.SerializeToString(), data[field.stop : stop]])
+
+
+def _fields(data: bytes | mmap, position: int, stop: int, lists: tuple[int, ...]) -> Iterator[_Field]:
+    """A message's fields, up to the second one that belongs to any of `lists`."""
+    listed = 0
+    while position < stop and listed < 2:
+        start = position
         key, payload = _decode_varint(data, position, stop)
-        if key >> 3 in lists:
-            return
-        wire_type, length = key & 7, 0
+        wire_type = key & 7
         if wire_type == _LENGTH_DELIMITED:
             length, payload = _decode_varint(data, payload, stop)
             position = payload + length
@@ -70,14 +83,16 @@ def _large_fields(
         elif wire_type == 0:
             _, position = _decode_varint(data, payload, stop)
         else:
-            raise DecodeError(f"byte {begin} starts no protobuf field")
+            raise DecodeError(f"byte {start} starts no protobuf field")
         if position > stop:
             raise DecodeError(f"it ends {position - stop} bytes early, so it may be truncated")
-        if length >= _LARGE:
-            yield key >> 3, begin, payload, position
+        listed += key >> 3 in lists
+        yield _Field(key >> 3, start, payload, position)
 
 
 def _decode_varint(data: bytes | mmap, start: int, stop: int) -> tuple[int, int]:
+    if start < stop and data[start] < 0x80:
+        return data[start], start + 1
     value = 0
     for position in range(start, min(stop, start + 10)):
         value |= (data[position] & 0x7F) << 7 * (position - start)
