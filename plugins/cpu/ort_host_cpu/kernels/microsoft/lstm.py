@@ -10,7 +10,7 @@ from ort_host_cpu.kernels.recurrent import recurrent_layer
 @operator("DynamicQuantizeLSTM", dtype_of(0), factory=True)
 def dynamic_quantize_lstm(info: OpKernelInfo, *, direction: str = "forward", input_forget: int = 0) -> Compute:
     """The products are in float32, but of values that are rounded to 8 bits just as the integer ones would be."""
-    layer = recurrent_layer("LSTM", info.attributes)
+    layer = recurrent_layer("LSTM", info.attributes, round_hidden=_rounded)
     input_weights, recurrence = prepared(info, (1, 8, 9), _weights), prepared(info, (2, 10, 11), _weights)
 
     def compute(x: Array, w: Array, r: Array, *others: Array | None) -> tuple[Array, ...]:
