@@ -7,7 +7,7 @@ import inspect
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any
 
 from importlib_metadata import EntryPoint, entry_points
@@ -27,7 +27,7 @@ class InstalledProvider:
     def type(self) -> str:
         return self.entry_point.name
 
-    @property
+    @cached_property
     def distribution(self) -> str:
         return _distribution(self.entry_point)
 
@@ -76,7 +76,6 @@ class InstalledProvider:
         return check_provider(loaded) or loaded
 
 
-@lru_cache
 def check_provider(provider_class: type[ExecutionProvider]) -> str | None:
     """What is wrong with a provider class, if anything."""
     if provider_class.api_version not in range(1, API_VERSION + 1):

@@ -2,7 +2,6 @@
 
 import difflib
 import inspect
-import weakref
 from collections.abc import Callable, Iterator, Sequence, Set
 
 import pluggy
@@ -35,6 +34,8 @@ class HookManager(pluggy.PluginManager):
 
     def parse_hookimpl_opts(self, plugin: object, name: str) -> pluggy.HookimplOpts | None:
         """A method with a hook's name is that hook, with or without `@hookimpl`."""
+        if name.startswith("__"):
+            return None
         marked = super().parse_hookimpl_opts(plugin, name)
         if marked is None and name in HOOKS and inspect.isroutine(getattr(plugin, name)):
             return pluggy.HookimplOpts(
@@ -74,7 +75,10 @@ class Plugins:
         self.defaults = Defaults()
         self.providers: list[ExecutionProvider] = []
         self.manager.register(self.defaults)
-        weakref.finalize(self, _unregister_all, self.manager).atexit = False
+
+    def __del__(self) -> None:
+        for plugin in self.manager.get_plugins():
+            self.manager.unregister(plugin)
 
     def register(self, plugin: object, origin: str) -> None:
         try:
@@ -90,11 +94,6 @@ class Plugins:
         stays = provider if provider in self.implementers(hook) else self.defaults
         others = [plugin for plugin in (self.defaults, *self.providers) if plugin is not stays]
         return self.manager.subset_hook_caller(hook, others)
-
-
-def _unregister_all(manager: HookManager) -> None:
-    for plugin in manager.get_plugins():
-        manager.unregister(plugin)
 
 
 def check_hooks(plugin: object) -> str | None:
@@ -119,9 +118,11 @@ def check_hooks(plugin: object) -> str | None:
 
 def _own_functions(plugin: object) -> Iterator[tuple[str, Callable[..., object]]]:
     for name in dir(plugin):
+        if name.startswith("_"):
+            continue
         found = inspect.getattr_static(plugin, name, None)
         function = found.__func__ if isinstance(found, staticmethod | classmethod) else found
-        if inspect.isfunction(function) and not name.startswith("_") and found is not vars(ExecutionProvider).get(name):
+        if inspect.isfunction(function) and found is not vars(ExecutionProvider).get(name):
             imported = inspect.ismodule(plugin) and function.__module__ != plugin.__name__
             if name in HOOKS or not imported:
                 yield name, function
@@ -129,7 +130,9 @@ def _own_functions(plugin: object) -> Iterator[tuple[str, Callable[..., object]]
 
 def _is_near_miss(name: str, arguments: Set[str], hook: str) -> bool:
     """The less a method's arguments look like the hook's, the closer its name must be."""
-    spelt, meant = (text.lower().replace("_", "").removeprefix("get") for text in (name, hook))
+    spelt, meant = name.lower().replace("_", ""), hook.replace("_", "")
+    if not meant.startswith("get"):
+        spelt = spelt.removeprefix("get")
     if spelt == "allocator" or hasattr(ExecutionProvider, name):
         return False
     likeness = 1 if sorted(spelt) == sorted(meant) else difflib.SequenceMatcher(None, spelt, meant).ratio()

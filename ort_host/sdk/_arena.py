@@ -1,6 +1,5 @@
 """An allocator that keeps freed buffers for reuse."""
 
-import weakref
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +21,9 @@ class Arena(Allocator):
         self._idle: list[tuple[int, Any]] = []
         self._sizes: dict[int, int] = {}
         self._reserved = 0
-        weakref.finalize(self, _free_all, source, self._idle).atexit = False
+
+    def __del__(self) -> None:
+        self.shrink()
 
     def allocate(self, nbytes: int) -> Any:
         # Drivers answer every empty request with the same null pointer, which could not be told apart.
@@ -71,8 +72,3 @@ class Arena(Allocator):
 def _identity(buffer: Any) -> int:
     """An address may come back as another int object. Other buffers, such as arrays, may have no hash."""
     return buffer if isinstance(buffer, int) else id(buffer)
-
-
-def _free_all(source: Allocator, idle: list[tuple[int, Any]]) -> None:
-    for _, buffer in idle:
-        source.free(buffer)

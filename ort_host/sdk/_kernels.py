@@ -12,9 +12,9 @@ import numpy as np
 import numpy.typing as npt
 
 from ort_host.errors import Fail, InvalidGraph
-from ort_host.graph.inference import type_parameter
 from ort_host.graph.ir import Node
 from ort_host.graph.schemas import OperatorSchema
+from ort_host.graph.standard_inference import type_parameter
 from ort_host.graph.types import DType, ValueType
 from ort_host.graph.viewer import GraphViewer
 

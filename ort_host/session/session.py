@@ -1,8 +1,9 @@
 """A model that is ready to run."""
 
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy.typing as npt
 
 from ort_host.engine.assignments import Assignment
 from ort_host.engine.discovery import installed_tools
@@ -26,7 +27,9 @@ from ort_host.session.selection import (
 )
 from ort_host.session.shared_allocators import shared_allocators
 from ort_host.session.signature import NodeArg, Signature
-from ort_host.session.values import OrtValue, offer_devices
+from ort_host.session.values import OrtValue, empty_value, named_device, offer_devices
+
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class InferenceSession:
@@ -45,18 +48,22 @@ class InferenceSession:
         self._options = sess_options or SessionOptions()
         requests = read_requests(providers, provider_options)
         self._runtime = _create_runtime(self._options, requests)
-        self._finalizer = weakref.finalize(self, self._runtime.close)
         try:
             self._load(path_or_bytes)
             if self._runtime.config.get(DISABLE_FALLBACK) == "1" and CPU_PROVIDER not in map(type_of, requests):
                 _refuse_cpu_nodes(self._program.assignments)
         except BaseException:
-            self._finalizer()  # The traceback would keep this session, and so its providers' states.
+            self._runtime.close()  # The traceback would keep this session, and so its providers' states.
             raise
-        offer_devices(self, self._runtime.transfers)
+        offer_devices(self._runtime.transfers)
+
+    def __del__(self) -> None:
+        # A weakref.finalize would keep the plugins alive, and through any that refers to it this session, for ever.
+        if hasattr(self, "_runtime"):
+            self._runtime.close()
 
     def _load(self, source: ModelSource) -> None:
-        graph, self._metadata = load(source, self._runtime.schemas)
+        graph, self._metadata = load(source, self._runtime.schemas, self._runtime.config.get(DATA_FOLDER))
         rewrite(graph, self._runtime, self._options.graph_optimization_level)
         self._signature = Signature(graph, self._runtime.transfers.devices)
         self._program = Program(graph, self._runtime)
@@ -80,6 +87,17 @@ class InferenceSession:
         homes = [program.homes.get(name) or device_of(feeds[name]) for name in names]
         results = program.run(feeds, names, Run(run_options), homes)
         return [OrtValue(result, program.transfers) for result in results]
+
+    def create_ortvalue_from_shape_and_type(
+        self,
+        shape: Sequence[int],
+        element_type: npt.DTypeLike | int,
+        device_type: str,
+        device_id: int = 0,
+        vendor_id: int = -1,
+    ) -> OrtValue:
+        """An uninitialised tensor from this session's allocator for a device."""
+        return empty_value(shape, element_type, named_device(device_type, device_id), self._runtime.transfers)
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)

@@ -58,7 +58,7 @@ class Signature:
             value = checked[name]
             if type(value) is np.ndarray and (value.dtype, value.shape) == self._last_passed.get(name):
                 value = checked[name] = value.view()
-                value.setflags(False)
+                value.setflags(write=False)
             else:
                 checked[name] = self.check_input(name, value)
         return checked

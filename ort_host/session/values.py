@@ -11,7 +11,18 @@ import numpy.typing as npt
 
 from ort_host.errors import InvalidArgument
 from ort_host.graph.types import element_type as onnx_element_type
-from ort_host.sdk import CPU, Array, DataTransferManager, Device, DeviceTensor, DType, Tensor, ValueType, numpy_dtype
+from ort_host.sdk import (
+    CPU,
+    Array,
+    DataTransferManager,
+    Device,
+    DeviceTensor,
+    DType,
+    MemoryInfo,
+    Tensor,
+    ValueType,
+    numpy_dtype,
+)
 from ort_host.sdk._memory import device_of
 from ort_host.sdk._transfers import DOWNLOAD_QUEUE, UPLOAD_QUEUE
 
@@ -19,13 +30,14 @@ _DLPACK_CPU = (1, 0)
 _DLPACK_OTHER_DEVICE = 12
 
 _HOST_ONLY = DataTransferManager(())
-_sessions_with_devices: weakref.WeakKeyDictionary[object, DataTransferManager] = weakref.WeakKeyDictionary()
+_offered: weakref.WeakValueDictionary[int, DataTransferManager] = weakref.WeakValueDictionary()
 
 
 class OrtValue:
     """A tensor, a sequence, a map or an empty optional. One on a device stays usable after its session is gone.
 
     A device's memory comes from the newest session that has a provider on that device, so create the session first.
+    A device's type says whose it is, so onnxruntime's `vendor_id` is ignored.
     """
 
     def __init__(self, value: Any, transfers: DataTransferManager = _HOST_ONLY) -> None:
@@ -33,7 +45,9 @@ class OrtValue:
         self._transfers = _HOST_ONLY if device_of(value) == CPU else transfers
 
     @classmethod
-    def ortvalue_from_numpy(cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
+    def ortvalue_from_numpy(
+        cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
         """On the CPU it shares the array's memory."""
         if not isinstance(numpy_obj, np.ndarray):
             raise InvalidArgument(f"ortvalue_from_numpy takes an array, not {type(numpy_obj).__name__}")
@@ -54,12 +68,17 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: npt.DTypeLike | int, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: npt.DTypeLike | int,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: MemoryInfo | None = None,
     ) -> OrtValue:
         """An uninitialised tensor."""
-        device = named_device(device_type, device_id)
-        transfers = _transfers_for(device)
-        return cls(transfers.empty(checked_shape(shape), dtype_of(element_type), device), transfers)
+        device = memory_info.device if memory_info else named_device(device_type, device_id)
+        return empty_value(shape, element_type, device, _transfers_for(device))
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
@@ -141,17 +160,23 @@ class OrtValue:
         return self._value
 
 
-def offer_devices(session: object, transfers: DataTransferManager) -> None:
-    """Lets `OrtValue` allocate on a session's devices for as long as the session lives."""
+def offer_devices(transfers: DataTransferManager) -> None:
+    """Lets `OrtValue` allocate on a session's devices for as long as it or one of its values lives."""
     if transfers.devices:
-        _sessions_with_devices[session] = transfers
+        _offered[id(transfers)] = transfers
+
+
+def empty_value(
+    shape: Sequence[int], element_type: npt.DTypeLike | int, device: Device, transfers: DataTransferManager
+) -> OrtValue:
+    return OrtValue(transfers.empty(checked_shape(shape), dtype_of(element_type), device), transfers)
 
 
 def named_device(device_type: str, device_id: int) -> Device:
     return CPU if device_type.lower() == CPU.type else Device(device_type, device_id)
 
 
-def dtype_of(element_type: npt.DTypeLike | int) -> DType:
+def dtype_of(element_type: npt.DTypeLike | int | None) -> DType:
     """Callers name a type as NumPy does or as `onnx.TensorProto` does."""
     if element_type is None:
         raise InvalidArgument("an element type is needed, such as numpy.float32")
@@ -167,7 +192,7 @@ def checked_shape(shape: Sequence[int] | None) -> tuple[int, ...]:
 def _transfers_for(device: Device) -> DataTransferManager:
     if device == CPU:
         return _HOST_ONLY
-    for transfers in reversed(list(_sessions_with_devices.values())):
+    for transfers in reversed(list(_offered.values())):
         if device in transfers.devices:
             return transfers
     raise InvalidArgument(f"no session has a provider on {device}. Create one before the values for its device.")
