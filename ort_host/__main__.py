@@ -1,0 +1,4 @@
+from ort_host.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="ort-host")
