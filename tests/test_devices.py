@@ -164,6 +164,17 @@ def test_a_failing_run_hook_is_named_and_only_started_providers_are_ended(fails,
     assert events == expected
 
 
+def test_sync_reaches_a_provider_on_the_cpu_too():
+    class Background(Recorder):
+        def sync(self):
+            self._note("sync")
+
+    session = open_session(chain("Neg"), Background("A", events := []))
+    session.io_binding().synchronize_inputs()
+    session.run(None, FEEDS)
+    assert events == ["A sync", "A start", "A end", "A sync"]
+
+
 def test_a_failed_run_leaves_the_device_idle_and_its_memory_free():
     sim = device("Neg", fail="run")
     session, feed = open_session(chain("Neg"), sim), X.copy()
@@ -206,6 +217,10 @@ class TestControlFlow:
         assert_runs_as_on_cpu(session, model, feeds)
         for part in [("Sim", ["neg"]), ("Second", ["add"]), ("Sim", ["abs"]), (CPU, ["holder"])]:
             assert part in layout(session)
+
+    def test_a_body_waits_for_another_provider_on_its_device(self, op_type):
+        model, feeds = control_flow(op_type)
+        assert_runs_as_on_cpu(open_session(model, device("Abs"), device("Neg,Add", 0, "Second")), model, feeds)
 
     def test_an_outer_value_stays_on_its_device(self, op_type):
         model, feeds = control_flow(op_type)

@@ -56,8 +56,11 @@ class Program:
         self._graph, self._placement, self._runtime = graph, placement, runtime
         self._input_names = [name for name, _ in self.inputs]
         self._result_names = [name for name, _ in self._results]
-        self._devices = [provider for provider in providers.hooks if provider.device != CPU]
-        self._observers = [provider for provider in providers.hooks if provider.observes_runs()]
+        self._has_devices = bool(self.transfers.devices)
+        self._waited_for = [provider for provider in providers.hooks if provider.implements("sync")]
+        self._observers = [
+            provider for provider in providers.hooks if provider.implements("on_run_start", "on_run_end")
+        ]
 
     @cached_property
     def assignments(self) -> Sequence[Assignment]:
@@ -70,7 +73,7 @@ class Program:
         """The named outputs, in host memory or at their `targets`. It takes over `feeds`, which may be anywhere."""
         token = CURRENT_RUN.set(run)
         try:
-            if self._devices or self._observers or run.settings is not None:
+            if self._waited_for or self._observers or run.settings is not None:
                 return self._run_with_hooks(feeds, names, run, targets)
             return self._compute(feeds, names, targets)
         finally:
@@ -96,7 +99,7 @@ class Program:
         return results
 
     def _compute(self, feeds: dict[str, Any], names: Sequence[str], targets: Sequence[Target] | None) -> list[Any]:
-        if self._devices or targets is not None:
+        if self._has_devices or targets is not None:
             return self._compute_anywhere(feeds, names, targets or [CPU] * len(names))
         results = self._plan(*map(feeds.__getitem__, self._input_names))
         for position, name in enumerate(self._result_names):
@@ -140,7 +143,7 @@ class Program:
         """Calls every hook that is due, whichever of them fail."""
         calls = [partial(provider.call, "on_run_end", run=run) for provider in started]
         # Uploads may still be reading the caller's arrays, so no run returns before its devices are idle.
-        calls += [partial(provider.call, "sync") for provider in self._devices]
+        calls += [partial(provider.call, "sync") for provider in self._waited_for]
         failures = []
         for call in calls:
             try:

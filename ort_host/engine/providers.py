@@ -38,8 +38,9 @@ class ProviderHooks:
     def call_bare(self, hook: str, **arguments: Any) -> Any:
         return self._caller(hook)(provider=self.provider, **arguments)
 
-    def observes_runs(self) -> bool:
-        return any(self._caller(hook).get_hookimpls() for hook in ("on_run_start", "on_run_end"))
+    def implements(self, *hooks: str) -> bool:
+        """Whether the provider, a default or a tool plugin answers any of these hooks."""
+        return any(self._caller(hook).get_hookimpls() for hook in hooks)
 
     def call_for_list(self, hook: str, kind: builtins.type, **arguments: Any) -> Sequence[Any]:
         return self.check_list(hook, kind, self.call(hook, **arguments))

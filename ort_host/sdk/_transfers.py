@@ -103,9 +103,9 @@ class DataTransferManager:
         return len(self._owners.get(device, ())) > 1
 
     def sync(self, device: Device | None = None) -> None:
-        """Waits until a device, or every device, has finished all that was asked of it."""
+        """Waits until a device, or every provider, has finished all that was asked of it."""
         for provider in self._providers:
-            if provider.device != CPU and device in (None, provider.device):
+            if device in (None, provider.device):
                 provider.sync()
 
     def _copier(self, source: Device, target: Device) -> Copier | None:
