@@ -1,0 +1,69 @@
+"""Pools."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ort_host.sdk import InvalidArgument, Window, windows
+from ort_host_numba_jit.operators.images import empty_image, with_channels_last
+from ort_host_numba_jit.operators.normalization import only_first_output
+from ort_host_numba_jit.operators.reductions import mean, reduce
+from ort_host_numba_jit.rules import FLOATS, NUMBERS, lowers
+from ort_host_numba_jit.steps.stencil import Stencil
+from ort_host_numba_jit.tensors.formulas import Result
+from ort_host_numba_jit.tensors.sizes import is_fixed
+from ort_host_numba_jit.tensors.views import View
+from ort_host_numba_jit.trace import Trace
+from ort_host_numba_jit.weights import constant_view
+
+
+def slide(
+    t: Trace,
+    x: View,
+    geometry: Sequence[Window],
+    weights: View | None = None,
+    operation: str = "add",
+    neutral: float = 0,
+) -> View:
+    """Combines each window of each channel, as `Stencil` describes."""
+    out = empty_image(t, x, x.shape[1], [window.output for window in geometry])
+    source = with_channels_last(t, x).move_to_end([1])
+    t.add(Stencil(Result(out.move_to_end([1])), source, tuple(geometry), weights, operation, neutral))
+    return out
+
+
+@lowers("MaxPool", dtypes=NUMBERS, check=only_first_output)
+def max_pool(t: Trace, x: View, *, kernel_shape: Sequence[int]) -> View:
+    lowest = -math.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+    return slide(t, x, windows(x.shape[2:], kernel_shape, t.node.attributes), None, "maximum", lowest)
+
+
+@lowers("AveragePool", dtypes=FLOATS)
+def average_pool(t: Trace, x: View, *, kernel_shape: Sequence[int], count_include_pad: int = 0) -> View:
+    geometry = windows(x.shape[2:], kernel_shape, t.node.attributes)
+    sums, sizes = slide(t, x, geometry), x.shape[2:]
+    if count_include_pad:
+        sizes = tuple(size + window.before + window.after for size, window in zip(sizes, geometry, strict=True))
+        geometry = tuple(replace(window, before=0, after=0) for window in geometry)
+    if not t.node.attributes.get("ceil_mode") and all(is_fixed(w.before + w.after, 0) for w in geometry):
+        return t.apply("divide", sums, math.prod(kernel_shape))
+    counts = slide(t, constant_view(np.ones((), x.dtype)).broadcast([1, 1, *sizes]), geometry)
+    return t.apply("divide", sums, t.apply("maximum", counts, 1))
+
+
+@lowers("GlobalAveragePool", dtypes=FLOATS)
+def global_average_pool(t: Trace, x: View) -> View:
+    return mean(t, x, _spatial_axes(x))
+
+
+@lowers("GlobalMaxPool", dtypes=FLOATS)
+def global_max_pool(t: Trace, x: View) -> View:
+    return reduce("maximum", t, x, _spatial_axes(x))
+
+
+def _spatial_axes(x: View) -> Sequence[int]:
+    if x.rank < 2:
+        raise InvalidArgument(f"the input needs a batch and a channel axis, but has shape {list(x.shape)}")
+    return range(2, x.rank)

@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+
+from graphs import node
+from jit import HOST, OTHER_WIDTHS, check_nodes, lowered_steps
+
+rng = np.random.default_rng(0)
+TARGETS = [HOST, *OTHER_WIDTHS]
+
+
+def floats(*shape):
+    return rng.standard_normal(shape).astype(np.float32)
+
+
+def kinds(steps):
+    return [type(step).__name__ for step in steps]
+
+
+def random_window(random, rank):
+    """A kernel's shape and attributes."""
+    kernel = random.integers(1, 5, rank).tolist()
+    attributes = {"strides": random.integers(1, 4, rank).tolist(), "dilations": random.integers(1, 3, rank).tolist()}
+    if random.random() < 0.25:
+        return kernel, {"strides": attributes["strides"], "auto_pad": random.choice(["SAME_UPPER", "SAME_LOWER"])}
+    return kernel, {**attributes, "pads": [int(random.integers(taps)) for taps in kernel * 2]}
+
+
+def images(random, channels, rank):
+    return [{"x": floats(batch, channels, *random.integers(7, 20, rank))} for batch in (2, 3)]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_convolution_agrees_with_the_cpu_provider(seed):
+    random = np.random.default_rng(seed)
+    rank, group = random.choice([1, 2, 2, 3]), int(random.choice([1, 1, 2, 9]))
+    depth, maps = random.choice([1, 1, 3, 8, 17]), random.choice([1, 2, 7, 25])
+    kernel, attributes = random_window(random, rank)
+    weights = {"w": floats(maps * group, depth, *kernel), "b": floats(maps * group)}
+    feeds = images(random, depth * group, rank)
+    if seed % 4 == 0:
+        feeds, weights = [{**feed, **weights} for feed in feeds], {}
+    nodes = [node("Conv", ["x", "w", "b"], ["c"], group=group, **attributes), node("Relu", ["c"], ["y"])]
+    check_nodes(nodes, *feeds, constants=weights, target=TARGETS[seed % 3])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_transposed_convolution_agrees_with_the_cpu_provider(seed):
+    random = np.random.default_rng(seed)
+    rank, group, depth, maps = 1 + seed % 2, int(random.choice([1, 1, 2])), *random.choice([1, 3, 8, 17], 2)
+    kernel, attributes = random_window(random, rank)
+    attributes["dilations"] = [1 if stride > 1 else 2 for stride in attributes["strides"]]
+    attributes["output_padding"] = [int(random.integers(stride)) for stride in attributes["strides"]]
+    weights = {"w": floats(depth * group, maps, *kernel), "b": floats(maps * group)}
+    feeds = images(random, depth * group, rank)
+    if seed % 5 == 0:
+        feeds, weights = [{**feed, **weights} for feed in feeds], {}
+    nodes = [node("ConvTranspose", ["x", "w", "b"], ["y"], group=group, **attributes)]
+    check_nodes(nodes, *feeds, constants=weights, target=TARGETS[seed % 3])
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_a_pool_agrees_with_the_cpu_provider(seed):
+    random = np.random.default_rng(seed)
+    rank = random.choice([1, 2, 2, 3])
+    kernel, attributes = random_window(random, rank)
+    extra = {"count_include_pad": seed // 2 % 2} if seed % 2 else {}
+    pool = "AveragePool" if seed % 2 else "MaxPool"
+    nodes = [node(pool, ["x"], ["y"], kernel_shape=kernel, ceil_mode=int(random.integers(2)), **attributes, **extra)]
+    feeds = images(random, random.choice([1, 5, 16, 17]), rank)
+    feeds[1]["x"].flat[::97] = [np.nan, np.inf, -np.inf][seed % 3]
+    check_nodes(nodes, *feeds, target=TARGETS[seed % 3])
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
+def test_pad_takes_any_amounts_at_run_time(mode):
+    amounts = [[0, 1, 2, 0, 3, 1], [0, 2, 1, 0, 1, 2], [1, -1, 11, 0, 2, -2], [0, 0, 0, 0, 0, 0], [0, 9, -4, 0, 0, 3]]
+    feeds = [{"x": floats(2, 4, 5), "pads": np.array(pads), "fill": floats()} for pads in amounts]
+    feeds = [{name: np.asarray(value) for name, value in feed.items()} for feed in feeds]
+    check_nodes([node("Pad", ["x", "pads", "fill"], ["y"], mode=mode)], *feeds, dynamic=False)
+
+
+@pytest.mark.parametrize("transform", ["asymmetric", "half_pixel", "align_corners"])
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("scales", [(2, 3), (0.6, 1.5)])
+def test_resize_agrees_with_the_cpu_provider(transform, mode, scales):
+    nodes = [node("Resize", ["x", "", "scales"], ["y"], mode=mode, coordinate_transformation_mode=transform)]
+    feeds = [{"x": floats(2, 3, *sizes)} for sizes in ((2, 2), (5, 9), (8, 7))]
+    check_nodes(nodes, *feeds, constants={"scales": np.float32([1, 1, *scales])})
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        node("BatchNormalization", ["c", "a", "b", "b", "a"], ["y"]),
+        node("InstanceNormalization", ["c", "a", "b"], ["y"]),
+        node("GroupNormalization", ["c", "a", "b"], ["y"], num_groups=3),
+        node("GlobalAveragePool", ["c"], ["y"]),
+        node("GlobalMaxPool", ["c"], ["y"]),
+        node("DepthToSpace", ["c"], ["y"], blocksize=2),
+        node("DepthToSpace", ["c"], ["y"], blocksize=2, mode="CRD"),
+        node("SpaceToDepth", ["c"], ["y"], blocksize=2),
+    ],
+    ids=lambda last: last.op_type,
+)
+def test_an_operator_reads_the_layout_that_a_convolution_leaves(last):
+    nodes = [node("Conv", ["x", "w"], ["p"]), node("Relu", ["p"], ["c"]), last]
+    weights = {"w": floats(12, 3, 1, 1), "a": abs(floats(12)), "b": floats(12)}
+    check_nodes(nodes, {"x": floats(2, 3, 4, 6)}, {"x": floats(3, 3, 10, 18)}, constants=weights)
