@@ -6,13 +6,12 @@ one can be expressed in the index space of the other. The merged step takes the 
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeGuard
+from functools import partial
 
 from ort_host.sdk import Node
-from ort_host_numba_jit.steps.attention import Attention
+from ort_host_numba_jit.attention_fusion import merge_attention, merge_operand
 from ort_host_numba_jit.steps.map import Map
-from ort_host_numba_jit.steps.product import Product
-from ort_host_numba_jit.steps.rows import ReadingStep, Softmax
+from ort_host_numba_jit.steps.rows import ReadingStep
 from ort_host_numba_jit.steps.step import FusingStep, Step
 from ort_host_numba_jit.tensors.formulas import Formula, Result
 from ort_host_numba_jit.tensors.sizes import is_fixed
@@ -29,7 +28,8 @@ def fuse(steps: Sequence[Step]) -> list[Step]:
     schedule = _Schedule(steps)
     for merge in (_merge_maps, _merge_epilogue, _merge_prologue):
         schedule.apply(merge)
-    schedule.apply(lambda writer, reader, view: _merge_attention(schedule, writer, reader, view))
+    schedule.apply(partial(merge_attention, schedule.sole_writer))
+    schedule.apply(merge_operand)
     return schedule.steps()
 
 
@@ -127,25 +127,6 @@ def _merge_prologue(writer: FusingStep, reader: Step, view: View) -> Step | None
         return None
     source = _inlined(writer, reader.source, view)
     return replace(reader, source=source) if source and source.views else None
-
-
-def _merge_attention(schedule: _Schedule, softmax: FusingStep, second: Step, weights: View) -> Step | None:
-    if not (isinstance(softmax, Softmax) and softmax.kind == "plain" and softmax.source.is_plain):
-        return None
-    [scores] = softmax.source.views
-    first = schedule.sole_writer(scores)
-    if not (_multiplies_activations(first) and _multiplies_activations(second)):
-        return None
-    if (first.result.out.key, softmax.result.out.key, second.left.key) != (scores.key, weights.key, weights.key):
-        return None
-    if any(view.buffer is weights.buffer for view in (second.right, *second.result.views)):
-        return None
-    formulas = first.result.formula, softmax.result.formula
-    return Attention(second.result, first.left, first.right, second.right, *formulas, first.tile, second.tile)
-
-
-def _multiplies_activations(step: Step | None) -> TypeGuard[Product]:
-    return type(step) is Product and not step.is_packed and step.left.rank == step.right.rank == step.result.out.rank
 
 
 def _inlined(writer: Map, formula: Formula, view: View) -> Formula | None:

@@ -36,6 +36,8 @@ _PI_HIGH = round(math.pi * 2**28) / 2**28
 _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what float64 drops of π
 _LARGEST_REDUCED_ANGLE = 2.0**20
 
+EXP_UNDERFLOW = -87.5
+
 _MANTISSA_BITS = 23
 # Adding this rounds to a whole number n, and leaves the exponent field of 2 ** (n - 1) in the low bits of the sum.
 # Half of 2 ** n makes n = -126 exactly 0, skipping the slow denormals, and n = 129 infinite.
@@ -44,11 +46,18 @@ _ROUNDER = 1.5 * 2**_MANTISSA_BITS + 126
 
 def exp(k: Builder, x: Value) -> Value:
     """Within 3 ulp. Below -86.9, where it nears the denormal range, the result is 0."""
-    x = k.clip(x, -87.5, 89.5)
+    x = k.clip(x, EXP_UNDERFLOW, 89.5)
     rounded = k.fma(x, 1 / math.log(2), _ROUNDER)
     whole = rounded - _ROUNDER
     rest = k.fma(whole, -_LN2_LOW, k.fma(whole, -_LN2_HIGH, x))
     return _polynomial(k, rest, _TWICE_EXP) * _half_power(rounded)
+
+
+def exp_of_negative(k: Builder, x: Value) -> Value:
+    """A cheaper exp for x <= 0, whose relative error grows from 3e-7 to 2e-6. Below `EXP_UNDERFLOW` the result is 0."""
+    x = k.maximum(x, EXP_UNDERFLOW)
+    rounded = k.fma(x, 1 / math.log(2), _ROUNDER)
+    return _polynomial(k, k.fma(x, 1 / math.log(2), _ROUNDER - rounded), _TWICE_EXP2) * _half_power(rounded)
 
 
 def log(k: Builder, x: Value) -> Value:

@@ -50,16 +50,17 @@ class RowStep(ReadingStep):
 
 @dataclass(frozen=True, eq=False)
 class Softmax(RowStep):
-    kind: Literal["plain", "log"] = "plain"
+    """The kind "masked" gives zeros rather than NaN for a row that is all minus infinity."""
+
+    kind: Literal["plain", "masked", "log"] = "plain"
 
     def compute(self, k: Builder, read: Reader, length: Dim) -> Reader:
         row = k.local(np.float32)
-        peak = store_with_peak(k, read, row, length)
+        peak = store_with_peak(k, read, row, length, self.kind == "masked")
         if self.kind == "log":
-            total = _sum(k, length, lambda span: vector_math.exp(k, whole(span).load(row) - peak))
-            logarithm = vector_math.log(k, total)
+            logarithm = _log_of_sum(k, length, lambda span: whole(span).load(row) - peak)
             return lambda span: whole(span).load(row) - peak - logarithm
-        scale = exponentiate(k, row, length, peak)
+        scale = exponentiate(k, row, length, peak, self.kind == "masked")
         return lambda span: whole(span).load(row) * scale
 
 
@@ -94,9 +95,10 @@ def whole(span: Span) -> Span:
     return Span(span.k, span.column, span.lanes)
 
 
-def store_with_peak(k: Builder, read: Reader, row: Pointer, length: Dim) -> Value:
+def store_with_peak(k: Builder, read: Reader, row: Pointer, length: Dim, is_masked: bool) -> Value:
     """Stores a row and returns its maximum. That may miss a NaN, which then reaches the sum of the exponentials."""
-    peak = k.variable(k.constant(-np.inf, np.float32, k.target.lanes))
+    lowest = float(np.finfo(np.float32).min) if is_masked else -np.inf
+    peak = k.variable(k.constant(lowest, np.float32, k.target.lanes))
 
     def visit(span: Span) -> None:
         value = span.only(read(span), -np.inf)
@@ -107,18 +109,25 @@ def store_with_peak(k: Builder, read: Reader, row: Pointer, length: Dim) -> Valu
     return peak.value.reduce(lambda a, b: k.where(a > b, a, b))
 
 
-def exponentiate(k: Builder, row: Pointer, length: Dim, peak: Value) -> Value:
+def exponentiate(k: Builder, row: Pointer, length: Dim, peak: Value, is_masked: bool) -> Value:
     """Replaces a row from `store_with_peak` with its exponentials, and returns the reciprocal of their sum."""
 
     def visit(span: Span) -> Value:
-        value = vector_math.exp(k, span.load(row) - peak)
+        value = vector_math.exp_of_negative(k, span.load(row) - peak)
         span.store(row, value)
         return value
 
     total = k.variable(k.constant(0, np.float32, k.target.lanes))
     with k.loop(0, length, k.target.lanes) as column:
         total.value += visit(Span(k, column, k.target.lanes))
-    return 1 / total.value.sum()
+    return 1 / (k.maximum(total.value.sum(), 1) if is_masked else total.value.sum())
+
+
+def _log_of_sum(k: Builder, length: Dim, shifted: Reader) -> Value:
+    """log(sum(exp(x))) of a row whose maximum is 0. That term is kept apart, since 1 + tiny would round to 1."""
+    peaks = _sum(k, length, lambda span: (shifted(span) == 0).astype(np.float32))
+    others = _sum(k, length, lambda span: k.where(shifted(span) == 0, 0, vector_math.exp(k, shifted(span))))
+    return k.intrinsic("log1pf", np.float32, 1, others + (peaks - 1))
 
 
 def _sum(k: Builder, length: Dim, read: Reader) -> Value:
