@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_host.sdk import Array, Fail, GraphViewer, InvalidArgument, Node
+from ort_host.sdk import Array, GraphViewer, Node
 from ort_host_numba_jit import shape_arithmetic
 from ort_host_numba_jit.rules import ALL, find_rule
 from ort_host_numba_jit.shape_arithmetic import MOST_ELEMENTS, Known
@@ -82,13 +82,7 @@ class Lowering:
                 self._branch(graph, node)
                 continue
             self._trace.node = node
-            try:
-                results = self._lower(graph, node)
-            except (Fail, InvalidArgument) as error:
-                raise type(error)(f"{node}: {error}") from error
-            except Unsupported as error:
-                raise Unsupported(f"{node}: {error}") from error
-            for name, result in zip(node.outputs, results, strict=False):
+            for name, result in zip(node.outputs, self._lower(graph, node), strict=False):
                 if isinstance(result, Known):
                     self._known[name] = result
                 elif name:

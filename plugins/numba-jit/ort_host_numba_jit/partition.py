@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_host.sdk import Allocator, Array, Fail, GraphViewer, InvalidArgument, Run, SessionContext, current_run
+from ort_host.sdk import Allocator, Array, GraphViewer, Run, SessionContext, current_run
 from ort_host_numba_jit import native
 from ort_host_numba_jit.claims import Survey
 from ort_host_numba_jit.fusion import fuse
@@ -115,15 +115,17 @@ class Partition:
         lowering = Lowering(trace, self._needed)
         try:
             outputs = lowering.lower(self._graph, inputs, self._known)
-            return Program(
-                fuse(trace.steps), outputs, lowering.symbols, self._weights, self._target, self._threads
-            ).bind
-        except (Fail, InvalidArgument, MemoryError):
+            steps = fuse(trace.steps)
+            return Program(steps, outputs, lowering.symbols, self._weights, self._target, self._threads).bind
+        except MemoryError:
             raise
         except Exception as error:
-            # Either the call is wrong, and the next provider says how, or it runs there.
             self._context.logger.debug("%s could not lower %s", PROVIDER, self._graph.name, exc_info=error)
-            self._fall_back(str(error) if isinstance(error, Unsupported) else f"{trace.node}: {error!r}")
+            reason = f"{trace.node}: {error if isinstance(error, Unsupported) else repr(error)}"
+        # If the call itself is wrong, the next provider raises the error that names the cause, and nothing changes.
+        providers = self._context.providers
+        (self._fallback or self._context.build(self._graph, providers[providers.index(PROVIDER) + 1 :]))(*inputs)
+        self._fall_back(reason)
         passes = lowering.symbols.compile([])
 
         def decline(numbers: Sequence[int]) -> None:

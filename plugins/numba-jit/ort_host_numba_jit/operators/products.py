@@ -29,9 +29,10 @@ def matmul(t: Trace, a: View, b: View) -> View:
 def gemm(
     t: Trace, a: View, b: View, c: View | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> View:
-    if (a.rank, b.rank) != (2, 2):
-        raise Fail(f"it takes two matrices, not the shapes {list(a.shape)} and {list(b.shape)}")
-    y = scaled(t, matmul(t, a.transpose([1, 0]) if transA else a, b.transpose([1, 0]) if transB else b), alpha)
+    if b.rank != 2:
+        raise Fail(f"B must be a matrix, but has the shape {list(b.shape)}")
+    left = a.move_to_end([a.rank - 2]) if transA and a.rank > 1 else a
+    y = scaled(t, matmul(t, left, b.transpose([1, 0]) if transB else b), alpha)
     return t.apply("add", y, scaled(t, c, beta).broadcast(y.shape)) if c and beta else y
 
 
