@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from time import perf_counter_ns
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -72,12 +73,15 @@ class Program:
     ) -> list[Any]:
         """The named outputs, in host memory or at their `targets`. It takes over `feeds`, which may be anywhere."""
         token = CURRENT_RUN.set(run)
+        start = perf_counter_ns() if run.profiler else 0
         try:
             if self._waited_for or self._observers or run.settings is not None:
                 return self._run_with_hooks(feeds, names, run, targets)
             return self._compute(feeds, names, targets)
         finally:
             CURRENT_RUN.reset(token)
+            if run.profiler:
+                run.profiler.record("model_run", "Session", start, perf_counter_ns(), {})
 
     def _run_with_hooks(
         self, feeds: dict[str, Any], names: Sequence[str], run: Run, targets: Sequence[Target] | None

@@ -29,6 +29,8 @@ class SessionOptions:
     inter_op_num_threads: int = 0
     log_severity_level: int = -1
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
     _config: dict[str, str] = field(default_factory=dict, init=False)
     _tools: list[object] = field(default_factory=list, init=False)
     _registries: list[KernelRegistry] = field(default_factory=list, init=False)

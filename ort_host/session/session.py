@@ -7,6 +7,7 @@ import numpy.typing as npt
 
 from ort_host.engine.assignments import Assignment
 from ort_host.engine.discovery import installed_tools
+from ort_host.engine.profiler import Trace
 from ort_host.engine.program import Program, rewrite
 from ort_host.engine.providers import ExecutionProviders
 from ort_host.engine.runtime import DISABLE_FALLBACK, Runtime
@@ -46,6 +47,7 @@ class InferenceSession:
         provider_options: Sequence[ProviderOptions] | None = None,
     ) -> None:
         self._options = sess_options or SessionOptions()
+        self._trace = Trace(self._options.profile_file_prefix) if self._options.enable_profiling else None
         requests = read_requests(providers, provider_options)
         self._runtime = _create_runtime(self._options, requests)
         try:
@@ -73,7 +75,7 @@ class InferenceSession:
     ) -> list[Any]:
         """Computes the named outputs, or all of them. They share memory with nothing else."""
         names = self._signature.check_outputs(output_names)
-        return self._program.run(self._signature.check_feeds(input_feed), names, Run(run_options))
+        return self._program.run(self._signature.check_feeds(input_feed), names, Run(run_options, self._trace))
 
     def run_with_ort_values(
         self,
@@ -85,7 +87,7 @@ class InferenceSession:
         program, names = self._program, self._signature.check_outputs(output_names)
         feeds = self._signature.check_feeds(input_dict_ort_values)
         homes = [program.homes.get(name) or device_of(feeds[name]) for name in names]
-        results = program.run(feeds, names, Run(run_options), homes)
+        results = program.run(feeds, names, Run(run_options, self._trace), homes)
         return [OrtValue(result, program.transfers) for result in results]
 
     def create_ortvalue_from_shape_and_type(
@@ -103,7 +105,12 @@ class InferenceSession:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
-        iobinding._run(self, Run(run_options))
+        iobinding._run(self, Run(run_options, self._trace))
+
+    def end_profiling(self) -> str:
+        """Writes the trace and returns its file's name, or "" if the session is not being profiled."""
+        trace, self._trace = self._trace, None
+        return trace.write() if trace else ""
 
     def get_allocator_stats(self) -> dict[MemoryInfo, AllocatorStats]:
         """What each of the providers' allocators has handed out."""
