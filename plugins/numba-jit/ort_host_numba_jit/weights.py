@@ -1,7 +1,7 @@
 """A partition's constants, and their packed forms, which all its variants share."""
 
-from collections.abc import Hashable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -10,6 +10,7 @@ from ort_host.sdk import Array, GraphViewer
 from ort_host_numba_jit.tensors.views import Buffer, View
 
 _RELEASED_FROM_BYTES = 1 << 14
+_Derived = TypeVar("_Derived")
 
 
 class Layout(Hashable, Protocol):
@@ -24,6 +25,7 @@ class Weights:
     def __init__(self, graph: GraphViewer) -> None:
         self._graph = graph
         self._packed: dict[Hashable, Array] = {}
+        self._derived: dict[Hashable, Any] = {}
         self._contiguous: dict[str, Array] = {}
 
     def contents(self, buffer: Buffer) -> Array:
@@ -39,6 +41,15 @@ class Weights:
         """What a view of a constant shows."""
         name = view.buffer.constant
         return _strided(np.asarray(view.buffer.array if name is None else self._graph.constant(name)), view)
+
+    def derived(self, view: View, function: Callable[..., _Derived], *arguments: Hashable) -> _Derived:
+        """`function` of what a view of a constant shows and of `arguments`, computed once for all variants."""
+        view = _fixed(view)
+        key = (view.buffer.constant or view.buffer, view.shape, view.strides, view.offset, function, arguments)
+        if key not in self._derived:
+            self._derived[key] = function(self.array(view), *arguments)
+        result: _Derived = self._derived[key]
+        return result
 
     def packed(self, view: View, layout: Layout) -> View:
         """A view of a constant in another layout. If that holds all of it, the original is let go."""

@@ -94,7 +94,7 @@ class Product(FusingStep):
         count = panel_count * tile.width
         if not (is_fixed(columns) and columns % tile.width == 0):
             count = minimum(count, columns - start)
-        sums = k.local(np.float32)
+        sums = k.local(tile.dtype)
         panels = self._prepare(k, batch, first_panel, last_panel, sums + tile.rows * self._block_columns)
         prefetch = self._prefetcher(k, panels + panel_count * self._depth * tile.width, last_tile - first_tile)
         depth = list(zip(self.left.shape, self.left.strides, strict=True))[self.result.out.rank - 1 :]

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-from ort_host.sdk import Array
+from ort_host.sdk import Array, DType
 from ort_host_numba_jit.native import Builder, Pointer, Target, Value
 from ort_host_numba_jit.steps.loops import Span
 from ort_host_numba_jit.tensors.sizes import Dim, is_fixed, minimum, round_up
@@ -22,6 +23,8 @@ _SUMS_IN_FLIGHT = 8  # Two FMA units with a latency of four cycles.
 @dataclass(frozen=True)
 class Tile:
     """`rows` by `vectors` sums that stay in registers. A panel is `width` columns, stored one row after another."""
+
+    dtype: ClassVar[DType] = np.dtype(np.float32)
 
     rows: int
     vectors: int
