@@ -59,15 +59,9 @@ def attribute_to_proto(node: Node, name: str) -> AttributeProto:
 
 
 def _body_to_proto(body: Graph) -> GraphProto:
-    """ONNX wants a body to compute each of its outputs, so any other value leaves it through Identity.
-
-    Shapes may change between iterations, so none is declared.
-    """
+    """ONNX wants a body to compute each of its outputs, so any other value leaves it through Identity."""
     proto = _graph_to_proto(body)
     computed = {name for node in body.nodes for name in node.outputs}
-    for value in (*proto.input, *proto.output):
-        if value.type.HasField("tensor_type") and value.type.tensor_type.shape.dim:
-            value.type.tensor_type.ClearField("shape")
     for output in proto.output:
         source = output.name
         if source not in computed:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 from onnx import checker, helper, numpy_helper, shape_inference
 
 from ort_host.errors import InvalidGraph
@@ -11,6 +12,8 @@ from ort_host.graph.ir import Graph, Node
 from ort_host.graph.schemas import StandardSchema
 from ort_host.graph.signatures import SMALL, array_signature, operator_signature
 from ort_host.graph.types import UNKNOWN, Array, ValueType, type_from_proto, type_to_proto, without_shape
+
+_LONGEST_INDEX_VECTOR = 1 << 16
 
 
 def infer_standard(
@@ -73,7 +76,10 @@ def _ask_onnx(
     opsets = [helper.make_opsetid(node.domain, node.opset)]
     # A shape that does not fit may be a wrong hint, or lie in a branch that never runs. The kernel will tell.
     for use_shapes in (True, False):
-        types = {name: type_to_proto(found if use_shapes else without_shape(found)) for name, found in named.items()}
+        types = {
+            name: type_to_proto(_bounded(found) if use_shapes else without_shape(found))
+            for name, found in named.items()
+        }
         try:
             found = shape_inference.infer_node_outputs(
                 schema.definition, proto, types, tensors if use_shapes else {}, opset_imports=opsets
@@ -96,3 +102,11 @@ def _without_trees(node: Node) -> Node:
         name: value for name, value in node.attributes.items() if not name.startswith(("nodes_", "class_", "target_"))
     }
     return replace(node, attributes=kept)
+
+
+def _bounded(value_type: ValueType) -> ValueType:
+    """Hides an absurd length of what may be a shape, because onnx would make an axis for each of its elements."""
+    match value_type.shape:
+        case (int(length),) if length > _LONGEST_INDEX_VECTOR and value_type.dtype == np.int64:
+            return replace(value_type, shape=(None,))
+    return value_type

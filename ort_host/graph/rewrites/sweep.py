@@ -51,7 +51,19 @@ class _Sweep:
                 for name in new.inputs:
                     self._readers.add(self._aliases.get(name, name))
             self._readers.remove(node.inputs)
-        graph.outputs = [self._aliases.get(name, name) for name in graph.outputs]
+        graph.outputs = [self._output(graph, name) for name in graph.outputs]
+
+    def _output(self, graph: Graph, name: str) -> str:
+        """The value that now stands for an output. It takes over the hint at a shape, which ONNX's Scan needs."""
+        source, types = self._aliases.get(name, name), graph.model.types
+        if (
+            source in types
+            and name in types
+            and types[source].shape is None
+            and source not in graph.model.checked_inputs
+        ):
+            types[source] = replace(types[source], shape=types[name].shape)
+        return source
 
     def _replace(self, graph: Graph, node: Node) -> Sequence[Node] | None:
         if is_identity(node) and node.outputs[0] not in self._fixed_names:

@@ -42,8 +42,8 @@ class _Folder:
         for node in self._graph.nodes:
             if self._has_constant_weights(node) and (channels := self._output_channels(node)):
                 chain, affine = self._followers(node, channels)
-                is_worthwhile = chain and (node.op_type != "MatMul" or len(chain) > 1 or not affine.shift.any())
-                if is_worthwhile:
+                is_just_a_bias = node.op_type == "MatMul" and [step.op_type for step in chain] == ["Add"]
+                if chain and not is_just_a_bias:
                     self._fold_output(node, chain, affine, channels)
         self._commit()
 

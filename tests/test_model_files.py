@@ -1,0 +1,266 @@
+import gzip
+import io
+import json
+import mmap
+import os
+import pickle
+import threading
+import zipfile
+
+import numpy as np
+import pytest
+from onnx import IR_VERSION, TensorProto, helper, numpy_helper
+
+import ort_host
+from graphs import CPU, declare, make_model, node, onnxruntime_session, run
+from ort_host.errors import Fail, InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile
+from ort_host.graph.loading import load
+from ort_host.graph.schemas import Schemas
+from rewriting import normal, parse
+
+W = normal(128, 256)
+FEEDS = {"x": normal(128, 256, seed=1)}
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 90387606\n"
+
+
+def adder(weights=None, **options):
+    model = make_model(parse("y = Add x w"), FEEDS, **options)
+    model.graph.initializer.append(weights or numpy_helper.from_array(W, "w"))
+    return model
+
+
+def external(location="w.bin", offset=0, name="w", dims=W.shape):
+    tensor = TensorProto(name=name, dims=dims, data_type=TensorProto.FLOAT, data_location=TensorProto.EXTERNAL)
+    tensor.external_data.add(key="location", value=location)
+    tensor.external_data.add(key="offset", value=str(offset))
+    return tensor
+
+
+def saved(path, contents):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(contents if isinstance(contents, bytes) else contents.SerializeToString())
+    return path
+
+
+def assert_adds(source):
+    np.testing.assert_array_equal(run(source, FEEDS)[0], FEEDS["x"] + W)
+
+
+def assert_mapped(path):
+    graph, _ = load(path, Schemas())
+    owner = weights = graph.constants["w"]
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    assert isinstance(owner.obj, mmap.mmap)
+    assert weights.flags.aligned
+    np.testing.assert_array_equal(weights, W)
+
+
+def zipped(name):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr(name, pickle.dumps({"weight": [1.0]}))
+    return buffer.getvalue()
+
+
+def safetensors():
+    header = json.dumps({"w": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).encode()
+    return len(header).to_bytes(8, "little") + header + bytes(4)
+
+
+def test_nodes_may_be_out_of_order_and_weights_may_be_in_constant_nodes():
+    nodes = [*parse("y = Neg a; a = Sub b x; b = Neg w"), node("Constant", [], ["w"], value=numpy_helper.from_array(W))]
+    assert_adds(make_model(nodes, FEEDS, ["y"]).SerializeToString())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, np.int64, np.int8, np.complex64])
+def test_weights_may_be_listed_element_by_element(dtype):
+    weights = (W * 10).astype(dtype)
+    model = make_model(parse("y = Identity w"), {})
+    model.graph.initializer.append(
+        helper.make_tensor("w", helper.np_dtype_to_tensor_dtype(weights.dtype), W.shape, weights.ravel())
+    )
+    np.testing.assert_array_equal(run(model.SerializeToString(), {})[0], weights, strict=True)
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]])
+def test_a_sparse_initializer_is_made_dense(indices):
+    values = numpy_helper.from_array(np.float32([7, 8]), "w")
+    model = make_model(parse("y = Neg w"), {})
+    model.graph.sparse_initializer.append(
+        helper.make_sparse_tensor(values, numpy_helper.from_array(np.array(indices)), [2, 3])
+    )
+    assert run(model, {})[0].tolist() == [[0, -7, 0], [0, 0, -8]]
+
+
+def test_domains_may_be_spelled_out_repeated_or_unused():
+    model = adder()
+    model.graph.node[0].domain = "ai.onnx"
+    model.opset_import.extend(helper.make_opsetid(*pair) for pair in [("ai.onnx", 11), ("acme", 3), ("ai.onnx.ml", 99)])
+    assert_adds(model)
+
+
+def test_one_dimension_name_may_stand_for_different_sizes():
+    model = adder()
+    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("x", TensorProto.FLOAT, ["?", "?"]))
+    assert_adds(model)
+
+
+@pytest.mark.parametrize("wrong", [np.zeros(7, np.float32), np.zeros((128, 1), np.int64), np.zeros((), bool)], ids=str)
+def test_wrong_declarations_do_not_break_a_run(wrong):
+    model = make_model(parse("a = Neg x; b = Sub w a; y = Identity b"), FEEDS, constants={"w": W})
+    model.graph.value_info.extend([declare("a", wrong), declare("b", wrong), declare("w", wrong)])
+    model.graph.output[0].CopyFrom(declare("y", wrong))
+    assert_adds(model)
+
+
+def test_a_name_need_not_be_utf8():
+    data = make_model([node("Add", ["x", "w@@"], ["y"], name="n@@")], FEEDS, constants={"w@@": W}).SerializeToString()
+    assert_adds(data.replace(b"\x03w@@", b"\x03w\xff\xfe").replace(b"\x03n@@", b"\x03n\xff\xfe"))
+
+
+@pytest.mark.parametrize("operator", ["LayerNormalization", "SimplifiedLayerNormalization"])
+def test_the_norms_of_onnxruntimes_optimizer_load_at_opset_11(operator):
+    model = make_model(parse(f"y = {operator} x gain"), FEEDS, constants={"gain": W[0]}, opset=11)
+    np.testing.assert_allclose(run(model, FEEDS)[0], onnxruntime_session(model).run(None, FEEDS)[0], atol=1e-5)
+
+
+def test_a_path_may_hold_spaces_and_any_letters(tmp_path):
+    saved(tmp_path / "mes modèles" / "重み 1.bin", W.tobytes())
+    assert_adds(str(saved(tmp_path / "mes modèles" / "模型 1.onnx", adder(external("重み 1.bin")))))
+
+
+def test_overwriting_or_deleting_the_file_does_not_disturb_a_session(tmp_path):
+    path = saved(tmp_path / "model.onnx", adder())
+    session = ort_host.InferenceSession(path, providers=[CPU])
+    for damage in (lambda: path.write_bytes(bytes(path.stat().st_size)), lambda: path.write_bytes(b""), path.unlink):
+        damage()
+        np.testing.assert_array_equal(session.run(None, FEEDS)[0], FEEDS["x"] + W)
+
+
+@pytest.mark.parametrize("offset", [0, 4, 4097])
+def test_external_data_is_mapped_and_aligned_at_any_offset(tmp_path, offset):
+    saved(tmp_path / "w.bin", bytes(offset) + W.tobytes())
+    assert_mapped(saved(tmp_path / "model.onnx", adder(external(offset=offset))))
+
+
+def test_a_model_may_come_through_a_pipe(tmp_path):
+    saved(tmp_path / "w.bin", W.tobytes())
+    os.mkfifo(pipe := tmp_path / "model.onnx")
+    for model, check in ((adder(), assert_adds), (adder(external()), assert_mapped)):
+        writer = threading.Thread(target=saved, args=(pipe, model), daemon=True)
+        writer.start()
+        check(pipe)
+        writer.join()
+
+
+def test_external_data_may_be_hard_linked(tmp_path):
+    path = saved(tmp_path / "model" / "model.onnx", adder(external()))
+    (path.parent / "w.bin").hardlink_to(saved(tmp_path / "elsewhere", W.tobytes()))
+    assert_adds(path)
+
+
+def test_a_model_and_its_data_may_be_links_as_in_a_hugging_face_cache(tmp_path):
+    (snapshot := tmp_path / "snapshot").mkdir()
+    (snapshot / "model.onnx").symlink_to(saved(tmp_path / "blobs" / "1a", adder(external())))
+    (snapshot / "w.bin").symlink_to(saved(tmp_path / "blobs" / "2b", W.tobytes()))
+    assert_adds(snapshot / "model.onnx")
+
+
+@pytest.mark.parametrize("location", ["../secret", "{folder}/secret", "link"])
+def test_external_data_must_lie_under_the_models_folder(tmp_path, location):
+    path = saved(tmp_path / "model" / "model.onnx", adder(external(location.format(folder=tmp_path))))
+    (path.parent / "link").symlink_to(saved(tmp_path / "secret", W.tobytes()))
+    with pytest.raises(InvalidGraph, match="outside the model's folder"):
+        run(path, FEEDS)
+
+
+@pytest.mark.parametrize(
+    ("contents", "error", "message"),
+    [
+        (None, NoSuchFile, "'w.bin', which is missing. Download or copy"),
+        (b"", InvalidGraph, "has only 0.*download it again"),
+        (W.tobytes()[:-1], InvalidGraph, "has only 131071.*truncated"),
+        (POINTER, InvalidGraph, "'w.bin', which is a Git LFS pointer.*git lfs pull"),
+    ],
+    ids=["missing", "empty", "short", "pointer"],
+)
+def test_bad_external_data_is_explained(tmp_path, contents, error, message):
+    if contents is not None:
+        saved(tmp_path / "w.bin", contents)
+    with pytest.raises(error, match=message):
+        run(saved(tmp_path / "model.onnx", adder(external())), FEEDS)
+
+
+def test_a_model_in_memory_cannot_find_its_external_data():
+    with pytest.raises(InvalidGraph, match="must be loaded by its path"):
+        run(adder(external()).SerializeToString(), FEEDS)
+
+
+BAD_FILES = {
+    "pointer": (POINTER, InvalidProtobuf, "Git LFS pointer.*git lfs pull"),
+    "page": (b"\n<!DOCTYPE html>\n<html><body>Sign in</body></html>", InvalidProtobuf, "HTML.*raw link"),
+    "truncated": (adder().SerializeToString()[:70000], InvalidProtobuf, "truncated. Download"),
+    "just short": (adder().SerializeToString()[:-6], InvalidProtobuf, "truncated. Download"),
+    "empty": (b"", InvalidArgument, "empty. Download"),
+    "pytorch": (zipped("archive/data.pkl"), InvalidProtobuf, "PyTorch.*torch.onnx.export"),
+    "old pytorch": (pickle.dumps(0x1950A86A20F9469CFC6C, 2), InvalidProtobuf, "PyTorch.*torch.onnx.export"),
+    "safetensors": (safetensors(), InvalidProtobuf, "safetensors.*Export"),
+    "zip": (zipped("model.onnx"), InvalidProtobuf, "archive. Unpack"),
+    "gzip": (gzip.compress(b"model"), InvalidProtobuf, "archive. Unpack"),
+    "noise": (b"\xff" * 100, InvalidProtobuf, "no ONNX model"),
+    "new opset": (adder(opset=99).SerializeToString(), Fail, "opset 99.*Upgrade"),
+}
+
+
+@pytest.mark.parametrize(("contents", "error", "message"), BAD_FILES.values(), ids=BAD_FILES)
+def test_a_bad_file_gets_its_cause_and_a_remedy(tmp_path, contents, error, message):
+    for source in (contents, saved(tmp_path / "model.onnx", contents)):
+        with pytest.raises(error, match=message):
+            run(source, FEEDS)
+
+
+def test_an_ort_file_is_named_as_such(tmp_path):
+    options = onnxruntime_session(adder()).get_session_options()
+    options.optimized_model_filepath = str(tmp_path / "model.ort")
+    type(onnxruntime_session(adder()))(adder().SerializeToString(), options, [CPU])
+    with pytest.raises(InvalidProtobuf, match=r"\.ort format. Load the \.onnx file"):
+        run(tmp_path / "model.ort", FEEDS)
+
+
+def test_a_new_ir_version_is_refused_with_a_remedy():
+    model = adder()
+    model.ir_version = IR_VERSION + 1
+    with pytest.raises(Fail, match=r"IR version.*Upgrade"):
+        run(model, FEEDS)
+
+
+def test_a_folder_or_a_missing_file_is_explained(tmp_path):
+    saved(tmp_path / "onnx" / "model.onnx", adder())
+    with pytest.raises(NoSuchFile, match=r"is a folder.*onnx/model\.onnx"):
+        run(tmp_path, FEEDS)
+    with pytest.raises(NoSuchFile, match=r"absent\.onnx"):
+        run(tmp_path / "absent.onnx", FEEDS)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "error", "message"),
+    [
+        ([node("Softmax", ["x"], ["y"], axis=1.0)], InvalidGraph, "'axis' must be INT, but is FLOAT"),
+        ([node("Transpose", ["x"], ["y"], perm=1)], InvalidGraph, "'perm' must be INTS"),
+        ([node("Constant", [], ["y"], value_int="one")], InvalidGraph, "'value_int' must be INT"),
+        ([node("Neg", ["x"], ["y"], axis=1)], InvalidGraph, "attribute 'axis'"),
+        (parse("y = Cast x"), InvalidGraph, "required attribute 'to'"),
+        (parse("y = If x"), InvalidGraph, "required attribute '.*_branch'"),
+        (parse("y = Add x"), InvalidGraph, "1 inputs.*at least 2"),
+        ([node("Add", ["", "x"], ["y"])], InvalidGraph, "input 0, which is not optional"),
+        (parse("y = Negate x"), InvalidGraph, "no such operator"),
+        (parse("y = Not x"), InvalidGraph, r"does not allow tensor\(float\)"),
+        (parse("y = Neg z"), InvalidGraph, "reads 'z'"),
+        (parse("y = Neg x; y = Abs x"), InvalidGraph, "defined twice"),
+        (parse("z = Neg y; y = Neg z"), Fail, "cycle"),
+    ],
+)
+def test_a_node_that_breaks_its_schema_is_refused(nodes, error, message):
+    with pytest.raises(error, match=message):
+        run(make_model(nodes, FEEDS), FEEDS)
