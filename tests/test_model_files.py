@@ -125,6 +125,11 @@ def test_the_norms_of_onnxruntimes_optimizer_load_at_opset_11(operator):
     np.testing.assert_allclose(run(model, FEEDS)[0], onnxruntime_session(model).run(None, FEEDS)[0], atol=1e-5)
 
 
+def test_a_deprecated_operator_loads():
+    model = make_model(parse("y = Upsample x scales"), FEEDS, constants={"scales": np.float32([1, 2])}, opset=10)
+    np.testing.assert_array_equal(run(model, FEEDS)[0], FEEDS["x"].repeat(2, axis=1))
+
+
 def test_a_path_may_hold_spaces_and_any_letters(tmp_path):
     saved(tmp_path / "mes modèles" / "重み 1.bin", W.tobytes())
     assert_adds(str(saved(tmp_path / "mes modèles" / "模型 1.onnx", adder(external("重み 1.bin")))))

@@ -82,6 +82,14 @@ def with_sparse(dims, indices):
     return model
 
 
+def doubling_the_rank():
+    nodes = parse(
+        ";".join(f"c{n + 1} = Gather c{n} c{n}" for n in range(50)) + "; f = Cast c50; y = MatMul f w",
+        f={"to": TensorProto.FLOAT},
+    )
+    return make_model(nodes, {"c0": np.zeros((1, 1), np.int64)}, constants={"w": np.float32([[1]])})
+
+
 def growing(statement, start):
     nodes = parse(";".join(f"c{n + 1} = {statement} c{n} c{n}" for n in range(50)))
     for made in nodes if statement == "Concat" else ():
@@ -120,6 +128,7 @@ def test_a_model_that_asks_for_too_much_is_refused_or_left_unfolded(tmp_path):
         (growing("Concat", np.ones(8, np.uint8)), "loaded"),
         (growing("StringConcat", np.array(["text"], object)), "loaded"),
         (many_large_constants(), "loaded"),
+        (doubling_the_rank(), "loaded"),
         (make_model(parse("y = Expand x shape"), {**FEEDS, "shape": np.broadcast_to(1, 1 << 40)}), "loaded"),
     ]
     paths = [tmp_path / f"{number}.onnx" for number in range(len(cases))]

@@ -12,10 +12,8 @@ import numpy as np
 from ort_host.errors import Error, InvalidGraph
 from ort_host.graph.ir import Graph, Node
 from ort_host.graph.schemas import StandardSchema
-from ort_host.graph.standard_inference import infer_standard, type_parameter
+from ort_host.graph.standard_inference import infer_standard
 from ort_host.graph.types import UNKNOWN, ValueType, without_shape
-
-__all__ = ["infer_node", "infer_outputs", "infer_types", "type_parameter"]
 
 _FIRST_SCAN_WITHOUT_LENGTHS = 9
 

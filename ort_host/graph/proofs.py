@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ort_host.graph.ir import Node
+from ort_host.graph.types import MAX_RANK
 from ort_host.graph.viewer import GraphViewer, graph_of
 
 FIRST_NUMPY_BROADCAST = 7
@@ -18,7 +19,8 @@ _SAME_SHAPE = frozenset(
     | {"HardSwish", "Identity", "LayerNormalization", "LeakyRelu", "Neg", "Relu", "Sigmoid", "Softmax", "Sqrt", "Tanh"}
 )
 _BROADCASTING = frozenset({"Add", "Div", "Mul", "Pow", "Sub", "Where"})
-_RULED = _SAME_SHAPE | _BROADCASTING | {"Conv", "Gather", "Gemm", "MatMul", "MatMulInteger", "Reshape", "Transpose"}
+_OTHERS = {"Conv", "Gather", "Gemm", "MatMul", "MatMulInteger", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
+_RULED = _SAME_SHAPE | _BROADCASTING | _OTHERS
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class ProvenShapes:
         for node in self._graph.nodes:
             if node.op_type in _RULED and not node.domain:
                 inputs = [shapes.get(name) or self._given(name) for name in node.inputs]
-                shapes[node.outputs[0]] = self._first_output(node, inputs)
+                shape = self._first_output(node, inputs)
+                shapes[node.outputs[0]] = shape if shape.least_rank <= MAX_RANK else ProvenShape()
         return shapes
 
     def _given(self, name: str) -> ProvenShape:
@@ -85,7 +88,19 @@ class ProvenShapes:
                 return ProvenShape(tuple(first.size(axis - len(order)) for axis in order), is_whole=True)
             case "Reshape" if (target := self._graph.constant(node.inputs[-1])) is not None and len(inputs) == 2:
                 return ProvenShape(tuple(int(size) if size > 0 else None for size in target.flat), is_whole=True)
+            case "Slice":
+                return ProvenShape((None,) * first.least_rank, first.is_whole)
+            case "Squeeze" | "Unsqueeze" if count := self._axis_count(node):
+                change = count if node.op_type == "Unsqueeze" else -count
+                return ProvenShape((None,) * (first.least_rank + change), first.is_whole)
         return ProvenShape()
+
+    def _axis_count(self, node: Node) -> int | None:
+        """None if the axes are not constant, or if two of them may be the same."""
+        given = self._graph.constant(node.inputs[1]) if len(node.inputs) > 1 else None
+        axes = node.attributes.get("axes", ()) if given is None else given.flat[: MAX_RANK + 1].tolist()
+        are_distinct = len(set(axes)) == len(axes) and len({axis < 0 for axis in axes}) == 1
+        return len(axes) if are_distinct else None
 
 
 def permutation(transpose: Node) -> tuple[int, ...] | None:

@@ -11,7 +11,7 @@ from ort_host.graph.export import node_to_proto
 from ort_host.graph.ir import Graph, Node
 from ort_host.graph.schemas import StandardSchema
 from ort_host.graph.signatures import SMALL, array_signature, operator_signature
-from ort_host.graph.types import UNKNOWN, Array, ValueType, type_from_proto, type_to_proto, without_shape
+from ort_host.graph.types import MAX_RANK, UNKNOWN, Array, ValueType, type_from_proto, type_to_proto, without_shape
 
 _LONGEST_INDEX_VECTOR = 1 << 16
 
@@ -42,7 +42,8 @@ def _infer(
     node: Node, schema: StandardSchema, inputs: Sequence[ValueType], data: Sequence[Array | None]
 ) -> Sequence[ValueType]:
     _check_input_types(node, schema, inputs)
-    found = _ask_onnx(node, schema, inputs, data)
+    # onnx refuses to look at a deprecated operator, which a provider may still run.
+    found = [UNKNOWN] * len(node.outputs) if schema.definition.deprecated else _ask_onnx(node, schema, inputs, data)
     return [
         value_type if value_type.is_known else _by_type_parameter(schema, position, inputs)
         for position, value_type in enumerate(found)
@@ -105,8 +106,10 @@ def _without_trees(node: Node) -> Node:
 
 
 def _bounded(value_type: ValueType) -> ValueType:
-    """Hides an absurd length of what may be a shape, because onnx would make an axis for each of its elements."""
+    """Hides an absurd rank, or length of what may be a shape, because onnx would spell out each axis."""
     match value_type.shape:
         case (int(length),) if length > _LONGEST_INDEX_VECTOR and value_type.dtype == np.int64:
             return replace(value_type, shape=(None,))
+        case tuple(shape) if len(shape) > MAX_RANK:
+            return without_shape(value_type)
     return value_type

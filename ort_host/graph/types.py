@@ -16,6 +16,8 @@ Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Dimension: TypeAlias = int | str | None
 
+MAX_RANK = 64  # NumPy's.
+
 _DTYPES: dict[int, DType] = {code: helper.tensor_dtype_to_np_dtype(code) for code in helper.get_all_tensor_dtypes()}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 

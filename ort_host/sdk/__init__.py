@@ -12,6 +12,7 @@ from ort_host.graph.geometry import (
     windows,
 )
 from ort_host.graph.ir import Graph, Node
+from ort_host.graph.patterns.attention import find_attentions
 from ort_host.graph.patterns.gelu import find_gelus
 from ort_host.graph.patterns.normalization import find_norms
 from ort_host.graph.resizing import ResizedAxis, Sampling, axis_sampling, cubic_weights, resized_axes
@@ -99,6 +100,7 @@ __all__ = [
     "cubic_weights",
     "current_run",
     "default_thread_count",
+    "find_attentions",
     "find_gelus",
     "find_norms",
     "hookimpl",
