@@ -1,7 +1,25 @@
 """An int64 word that threads share."""
 
+import numpy as np
+
+from ort_host_numba_jit.native.builder import Builder
 from ort_host_numba_jit.native.memory import Pointer
 from ort_host_numba_jit.native.values import BOOL, INT64, Value, as_index
+
+LINE_WORDS = 16
+"""Words that different threads write are kept 128 bytes apart, since processors fetch cache lines in pairs."""
+
+SPINS_PER_YIELD = 1024
+
+
+def relax(k: Builder, spins: Value) -> None:
+    """One turn of a loop that waits for another thread, which may need this core."""
+    if k.target.is_x86:
+        k.function.call("llvm.x86.sse2.pause", "void")
+    elif k.target.is_arm:
+        k.function.call("llvm.aarch64.isb", "void", ("i32", "15"))
+    with k.when(spins % SPINS_PER_YIELD == 0):
+        k.intrinsic("sched_yield", np.int32, 1)
 
 
 class Atomic:

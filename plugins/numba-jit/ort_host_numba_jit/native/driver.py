@@ -13,15 +13,12 @@ from enum import IntEnum
 
 import numpy as np
 
-from ort_host_numba_jit.native.atomics import Atomic
+from ort_host_numba_jit.native.atomics import LINE_WORDS, SPINS_PER_YIELD, Atomic, relax
 from ort_host_numba_jit.native.builder import Builder
 from ort_host_numba_jit.native.memory import Pointer
 from ort_host_numba_jit.native.values import INT64, Value
 
 MAX_THREADS = 1024
-
-LINE_WORDS = 16
-"""Words that different threads write are kept 128 bytes apart, since processors fetch cache lines in pairs."""
 
 # The board is a line for each of these words, and then a line for each thread's share.
 _BUSY, _FINISHED, _STATUS, _SHARES = (line * LINE_WORDS for line in range(4))
@@ -33,7 +30,6 @@ _UNCLAIMED = (1 << _THREADS_SHIFT) - 1
 
 _SPIN_NANOSECONDS = 400_000
 _SLICE_NANOSECONDS = 100_000_000
-_SPINS_PER_YIELD = 1024
 _COARSE_CLOCK = 6 if sys.platform == "linux" else time.CLOCK_MONOTONIC  # CLOCK_MONOTONIC_COARSE is far cheaper to read
 
 
@@ -188,9 +184,7 @@ class _Board:
         spins = k.variable(0)
         with k.loop_while(lambda: self.finished.load() != goal - own_tasks):
             spins.value += 1
-            _pause(k)
-            with k.when(spins.value % _SPINS_PER_YIELD == 0):
-                k.intrinsic("sched_yield", np.int32, 1)
+            relax(k, spins.value)
 
     def wait_for_share(self, thread: Value) -> Value:
         """Spin for a while and then sleep, until the thread's share has a task. Gives its ticket."""
@@ -201,12 +195,10 @@ class _Board:
         deadline = k.variable(_now(k, time.CLOCK_MONOTONIC) + _SPIN_NANOSECONDS)
         with k.loop_while(lambda: ~_admits(ticket.value, thread)):
             spins.value += 1
-            _pause(k)
-            with k.when(spins.value % _SPINS_PER_YIELD == 0):
-                k.intrinsic("sched_yield", np.int32, 1)
-                with k.when(_now(k, time.CLOCK_MONOTONIC) > deadline.value):
-                    self._sleep(share, thread)
-                    deadline.value = _now(k, time.CLOCK_MONOTONIC) + _SPIN_NANOSECONDS
+            relax(k, spins.value)
+            with k.when(spins.value % SPINS_PER_YIELD == 0), k.when(_now(k, time.CLOCK_MONOTONIC) > deadline.value):
+                self._sleep(share, thread)
+                deadline.value = _now(k, time.CLOCK_MONOTONIC) + _SPIN_NANOSECONDS
             ticket.value = tickets.load()
         return ticket.value
 
@@ -245,13 +237,6 @@ def _now(k: Builder, clock: int) -> Value:
     timespec = k.stack(INT64, 2)
     k.intrinsic("clock_gettime", np.int32, 1, k.constant(clock, np.int32), timespec.address())
     return timespec[0] * 1_000_000_000 + timespec[1]
-
-
-def _pause(k: Builder) -> None:
-    if k.target.is_x86:
-        k.function.call("llvm.x86.sse2.pause", "void")
-    elif k.target.is_arm:
-        k.function.call("llvm.aarch64.isb", "void", ("i32", "15"))
 
 
 def _fence(k: Builder) -> None:

@@ -9,8 +9,9 @@ from contextlib import suppress
 from functools import cache
 
 from ort_host.sdk import Array
+from ort_host_numba_jit.native.atomics import LINE_WORDS
 from ort_host_numba_jit.native.compiler import Kernel, load
-from ort_host_numba_jit.native.driver import BOARD_WORDS, LINE_WORDS, MAX_THREADS, Driver, Share, Worker, share_word
+from ort_host_numba_jit.native.driver import BOARD_WORDS, MAX_THREADS, Driver, Share, Worker, share_word
 from ort_host_numba_jit.native.target import Target
 
 _WORD_BYTES = 8

@@ -12,9 +12,9 @@ from ort_host_numba_jit.trace import Trace, Unsupported
 
 
 @lowers("Gather")
-def gather(t: Trace, data: View, indices: View, *, axis: int) -> View:
+def gather(t: Trace, data: View, indices: View, *, axis: int, wraps: bool = True) -> View:
     axis = normalize_axis(axis, data.rank)
-    index, size = t.scalar(indices), data.shape[axis]
+    index, size = t.scalar(indices) if wraps else None, data.shape[axis]
     row = data.select(axis, 0)
     if index is not None and -size <= index < size:
         row = data.select(axis, index + size if index < 0 else index)
@@ -22,7 +22,7 @@ def gather(t: Trace, data: View, indices: View, *, axis: int) -> View:
         row = row.insert(axis, count)
     if index is not None and -size <= index < size:
         return row
-    return _look_up(t, row, [(_aligned(indices, row, axis), axis)], data)
+    return _look_up(t, row, [(_aligned(indices, row, axis), axis)], data, wraps)
 
 
 @lowers("GatherElements")
@@ -54,11 +54,12 @@ def _aligned(indices: View, start: View, axis: int) -> View:
     return indices.broadcast(start.shape)
 
 
-def _look_up(t: Trace, start: View, indices: Sequence[tuple[View, int]], data: View) -> View:
+def _look_up(t: Trace, start: View, indices: Sequence[tuple[View, int]], data: View, wraps: bool = True) -> View:
     out = t.empty(data.dtype, start.shape)
     if data.size == 0 and out.size != 0:
         raise InvalidArgument("an index is out of bounds for an empty tensor")
     rows = [view if view.rank else view.insert(0) for view in (out, start, *(view for view, _ in indices))]
-    lookups = [Lookup(view, data.shape[a], data.strides[a]) for view, (_, a) in zip(rows[2:], indices, strict=True)]
+    axes = [axis for _, axis in indices]
+    lookups = [Lookup(view, data.shape[a], data.strides[a], wraps) for view, a in zip(rows[2:], axes, strict=True)]
     t.add(Gather(Result(rows[0]), rows[1], tuple(lookups)))
     return out

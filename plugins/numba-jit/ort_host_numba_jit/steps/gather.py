@@ -19,11 +19,12 @@ _LARGEST_REPORTED = 1 << 61
 
 @dataclass(frozen=True, eq=False)
 class Lookup:
-    """Indices into an axis of `size` elements that lie `stride` apart."""
+    """Indices into an axis of `size` elements that lie `stride` apart. Negative ones are wrong unless it `wraps`."""
 
     indices: View
     size: Dim
     stride: Dim
+    wraps: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +67,7 @@ class Gather(FusingStep):
         offsets = k.constant(0, np.int64)
         for lookup in self.lookups:
             given = span.load(lookup.indices.at(index), lookup.indices.strides[-1]).astype(np.int64)
-            wrong = (given < -lookup.size) | (given >= lookup.size)
+            wrong = (given < (-lookup.size if lookup.wraps else 0)) | (given >= lookup.size)
             with k.when(wrong.any()):
                 culprit = k.where(wrong, given, np.iinfo(np.int64).min).max()
                 k.fail(k.clip(culprit, -_LARGEST_REPORTED, _LARGEST_REPORTED) * 2 + 1)
