@@ -9,8 +9,12 @@ from ort_host_numba_jit.rules import FLOAT32, FLOATS, NUMBERS, lowers
 from ort_host_numba_jit.shape_arithmetic import axes_of
 from ort_host_numba_jit.steps.reduce import Reduce
 from ort_host_numba_jit.tensors.formulas import Formula, Result
+from ort_host_numba_jit.tensors.sizes import hint
 from ort_host_numba_jit.tensors.views import View
 from ort_host_numba_jit.trace import Trace, layout_of
+
+_WORTH_TWO_STAGES = 1 << 16
+_FEW_RESULTS = 1024
 
 Reduction = Callable[[Trace, View, Sequence[int]], View]
 
@@ -19,6 +23,10 @@ def reduce(operation: str, t: Trace, x: View, axes: Sequence[int]) -> View:
     """Keeps each reduced axis with size 1."""
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     order = layout_of([x]) or []
+    long = [axis for axis in order if axis in axes and hint(x.shape[axis]) > 1]
+    if len(long) > 1 and hint(x.size) > _WORTH_TWO_STAGES and hint(math.prod(shape)) < _FEW_RESULTS:
+        # Too few results to share among threads: first reduce each slice of the outermost axis by itself.
+        return reduce(operation, t, reduce(operation, t, x, [axis for axis in axes if axis != long[0]]), long[:1])
     out, kept = t.empty(x.dtype, shape, order), [axis for axis in order if axis not in axes]
     rows, source = out.transpose(kept), x.transpose([*kept, *axes])
     if not kept:

@@ -15,9 +15,10 @@ from ort_host_numba_jit.steps.operations import OPERATIONS
 from ort_host_numba_jit.steps.rows import ReadingStep, whole
 from ort_host_numba_jit.tensors.formulas import Formula
 from ort_host_numba_jit.tensors.sizes import Dim, ceil_div, hint, is_fixed, minimum
-from ort_host_numba_jit.tensors.views import Shape, View, merge_axes
+from ort_host_numba_jit.tensors.views import Shape, merge_axes
 
 _COLUMNS_PER_UNIT = 128
+_SHORT_SUM = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,15 @@ class Reduce(ReadingStep):
         return ceil_div(self.result.out.shape[-1], _COLUMNS_PER_UNIT if self.across else 1)
 
     @property
+    def _wide(self) -> DType:
+        """The type of the running totals. A long float32 sum would lose its last terms."""
+        count = math.prod(self.extent)
+        is_short = is_fixed(count) and count <= _SHORT_SUM
+        return (
+            np.dtype(np.float64) if self.operation == "add" and self.dtype.kind == "f" and not is_short else self.dtype
+        )
+
+    @property
     def units(self) -> Dim:
         return math.prod(self.result.out.shape[:-1]) * self._parts
 
@@ -46,8 +56,8 @@ class Reduce(ReadingStep):
 
     def finish(self, target: Target, threads: int) -> Self:
         kept, count = self.result.out.rank, len(self.result.views)
-        views = self.source.views or [View(None, self.dtype, (*self.result.out.shape, *self.extent), (0,) * 64)]
-        main = max(views, key=lambda view: hint(view.buffer.size) if view.buffer else 0)
+        views = self.source.views
+        main = max(views, key=lambda view: hint(view.buffer.size))
         order = [axis for axis in main.order if axis >= kept]
         sources = merge_axes([view.transpose([*range(kept), *order]) for view in views], kept)
         merged = merge_axes([*self.result.views, *sources], 0, kept)
@@ -67,44 +77,40 @@ class Reduce(ReadingStep):
         *index, part = unravel(unit, [*rows, self._parts])
         if not self.across:
             total = self._along(k, self.source, [*index, part])
-            write_row(k, self.result, index, part, 1, lambda span: total)
+            write_row(k, self.result, index, part, 1, lambda span: total.astype(self.dtype))
             return
         start = part * _COLUMNS_PER_UNIT
         count = columns if is_fixed(self._parts, 1) else minimum(columns - start, _COLUMNS_PER_UNIT)
-        totals = k.stack(self.dtype, _COLUMNS_PER_UNIT) - start
+        totals = k.stack(self._wide, _COLUMNS_PER_UNIT) - start
         sweep(k, start, count, lambda span: whole(span).store(totals, self._start(k)))
         with ExitStack() as loops:
             read = Row(k, self.source, [*index, *(loops.enter_context(k.loop(size)) for size in self.extent)])
 
             def combine(span: Span) -> None:
-                whole(span).store(totals, OPERATIONS[self.operation](k, whole(span).load(totals), read(span)))
+                total = OPERATIONS[self.operation](k, whole(span).load(totals), read(span).astype(self._wide))
+                whole(span).store(totals, total)
 
             sweep(k, start, count, combine)
-        write_row(k, self.result, index, start, count, lambda span: whole(span).load(totals))
+        write_row(k, self.result, index, start, count, lambda span: whole(span).load(totals).astype(self.dtype))
 
     def _along(self, k: Builder, source: Formula, index: Sequence[Dim]) -> Value:
         operation, start = OPERATIONS[self.operation], self._start(k)
-        # Several totals take turns, so that an operation need not wait for the one before it.
-        totals = [k.variable(start.splat(k.target.lanes)) for _ in range(4)]
+        # Two totals take turns, so that an operation need not wait for the one before it.
+        a, b = (k.variable(start.splat(k.target.lanes)) for _ in range(2))
         with ExitStack() as loops:
             read = Row(k, source, [*index, *(loops.enter_context(k.loop(size)) for size in self.extent[:-1])])
 
             def combine(span: Span) -> None:
-                oldest, *others = (total.value for total in totals)
-                for total, value in zip(
-                    totals, [*others, operation(k, oldest, span.only(read(span), start))], strict=True
-                ):
-                    total.value = value
+                a.value, b.value = b.value, operation(k, a.value, span.only(read(span).astype(self._wide), start))
 
             sweep(k, 0, self.extent[-1], combine)
-        a, b, c, d = (total.value for total in totals)
-        return operation(k, operation(k, a, b), operation(k, c, d)).reduce(lambda x, y: operation(k, x, y))
+        return operation(k, a.value, b.value).reduce(lambda x, y: operation(k, x, y))
 
     def _start(self, k: Builder) -> Value:
         """The value that changes nothing."""
         if self.operation in ("add", "multiply"):
-            return k.constant(int(self.operation == "multiply"), self.dtype)
-        least, most = (
-            (-np.inf, np.inf) if self.dtype.kind == "f" else (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
-        )
+            return k.constant(int(self.operation == "multiply"), self._wide)
+        least, most = -np.inf, np.inf
+        if self.dtype.kind != "f":
+            least, most = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
         return k.constant(least if self.operation == "maximum" else most, self.dtype)

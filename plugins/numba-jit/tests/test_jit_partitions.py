@@ -1,0 +1,185 @@
+"""What numba-jit claims, when it lowers again, and what happens to a call that it cannot serve."""
+
+import gc
+import logging
+import weakref
+from unittest import mock
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+
+import ort_host
+from graphs import CPU, JIT, make_model, node, operators_on
+from jit import check_nodes, jit_session, lowered_steps
+from ort_host.errors import Fail, InvalidArgument
+from ort_host_numba_jit import partition
+from ort_host_numba_jit.steps.tiles import Tile
+
+rng = np.random.default_rng(0)
+
+
+def floats(*shape):
+    return rng.standard_normal(shape).astype(np.float32)
+
+
+def reasons(session):
+    nodes = [found for part in session.get_provider_graph_assignment_info() for found in part.get_nodes()]
+    return {found.op_type: found.declined[JIT] for found in nodes if JIT in found.declined}
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_it_is_the_first_default_provider():
+    assert ort_host.get_available_providers()[0] == JIT
+
+
+def test_it_declines_with_a_reason():
+    feeds = {"x": floats(3, 3), "half": np.ones(2, np.float16)}
+    nodes = [node("Det", ["x"], ["a"]), node("Exp", ["half"], ["b"]), node("Transpose", ["x"], ["c"])]
+    found = reasons(ort_host.InferenceSession(make_model(nodes, feeds, "abc")))
+    assert "no code for Det" in found["Det"]
+    assert "float16" in found["Exp"]
+    assert "computes nothing" in found["Transpose"]
+
+
+def test_a_shape_that_arrives_as_an_input_is_symbolic():
+    nodes = [node("Reshape", ["x", "shape"], ["r"]), node("Relu", ["r"], ["y"])]
+    feeds = [
+        {"x": floats(rows * columns), "shape": np.array([rows, columns])} for rows, columns in [(3, 4), (5, 9), (7, 2)]
+    ]
+    with lowered_steps() as programs:
+        check_nodes(nodes, *feeds)
+    assert len(programs) == 1
+
+
+def test_an_axis_that_arrives_as_an_input_is_guarded():
+    x = floats(3, 4, 5)
+    check_nodes(
+        [node("ReduceSum", ["x", "axes"], ["y"])], *({"x": x, "axes": np.array([axis])} for axis in (0, 2, -2, 0))
+    )
+
+
+def test_a_size_that_depends_on_data_ends_the_partition():
+    nodes = [
+        node("Abs", ["x"], ["size"]),
+        node("ReduceMax", ["size"], ["most"]),
+        node("Cast", ["most"], ["count"], to=TensorProto.INT64),
+        node("ConstantOfShape", ["count"], ["zeros"]),
+        node("Exp", ["zeros"], ["y"]),
+    ]
+    session = ort_host.InferenceSession(make_model(nodes, {"x": floats(2)}))
+    assert operators_on(session, CPU) == ["Cast"]
+    assert "depends on the data" in reasons(session)["Cast"]
+    for count in (3, 8, 0):
+        assert session.run(None, {"x": np.array([-count, 0], np.float32)})[0].tolist() == [1] * count
+
+
+def test_sizes_with_one_name_may_differ():
+    model = make_model([node("Neg", ["a"], ["p"]), node("Abs", ["b"], ["q"])], {"a": floats(4), "b": floats(4)}, "pq")
+    for value in model.graph.input:
+        value.type.tensor_type.shape.dim[0].dim_param = "n"
+    session = jit_session(model)
+    for sizes in [(4, 4), (3, 9), (9, 3)]:
+        results = session.run(None, {"a": floats(sizes[0]), "b": floats(sizes[1])})
+        assert tuple(map(len, results)) == sizes
+
+
+def test_an_if_is_part_of_the_partition_and_each_branch_is_lowered_once():
+    def branch(op_type):
+        return helper.make_graph(
+            [node(op_type, ["r"], ["out"])], op_type, [], [helper.make_empty_tensor_value_info("out")]
+        )
+
+    nodes = [
+        node("Relu", ["x"], ["r"]),
+        node("Equal", ["rate", "usual"], ["is_usual"]),
+        node("If", ["is_usual"], ["y"], then_branch=branch("Neg"), else_branch=branch("Sqrt")),
+    ]
+    feeds = [{"x": floats(5), "rate": np.array(rate)} for rate in (16, 8, 16, 4)]
+    with lowered_steps() as programs:
+        check_nodes(nodes, *feeds, constants={"usual": 16})
+    assert [len(steps) for steps in programs] == [1, 1]
+
+
+def test_outputs_that_are_views_of_one_value_get_memory_of_their_own():
+    nodes = [node("Neg", ["x"], ["a"]), node("Flatten", ["a"], ["b"]), node("Identity", ["x"], ["c"])]
+    feeds = {"x": floats(2, 3)}
+    model = make_model(nodes, feeds, "abc")
+    a, b, c = jit_session(model, graph_optimization_level=0).run(None, feeds)
+    assert (a.tolist(), c.tolist()) == (b.tolist(), feeds["x"].tolist())
+    assert not np.shares_memory(a, b)
+    assert not np.shares_memory(c, feeds["x"])
+
+
+@pytest.mark.parametrize("index", [5, -6, 2**40])
+def test_an_index_out_of_range_is_named(index):
+    model = make_model(
+        [node("Gather", ["table", "ids"], ["y"], name="embed")], {"ids": np.arange(3)}, None, {"table": floats(5, 4)}
+    )
+    session = ort_host.InferenceSession(model)
+    assert operators_on(session, JIT) == ["Gather"]
+    with pytest.raises(InvalidArgument, match=f"'embed'.*index {index} .*size 5"):
+        session.run(None, {"ids": np.array([0, index, 1])})
+    assert session.run(None, {"ids": np.array([0, -5, 4])})[0].shape == (3, 4)
+
+
+def test_shapes_that_do_not_fit_give_the_cpu_providers_error_and_no_fallback(caplog):
+    feeds = {"a": floats(3), "b": floats(3)}
+    session = ort_host.InferenceSession(make_model([node("Add", ["a", "b"], ["y"], name="sum")], feeds, dynamic=True))
+    session.run(None, feeds)
+    with pytest.raises(Fail, match=r"'sum'.*broadcast"):
+        session.run(None, {"a": floats(3), "b": floats(4)})
+    assert not warnings(caplog)
+
+
+def product_model():
+    weights = floats(96, 80)
+    feeds = {"x": floats(3, 96)}
+    return make_model([node("MatMul", ["x", "w"], ["y"])], feeds, None, {"w": weights}, dynamic=True), weights
+
+
+def test_a_lowering_that_fails_falls_back_with_one_warning_on_the_weights_that_it_had_packed(caplog):
+    model, weights = product_model()
+    session = ort_host.InferenceSession(model)
+    session.run(None, {"x": floats(3, 96)})
+    with mock.patch.object(partition, "fuse", side_effect=RuntimeError("no luck")):
+        for rows in (1, 0, 1, 3):
+            x = floats(rows, 96)
+            np.testing.assert_allclose(session.run(None, {"x": x})[0], x @ weights, atol=1e-4)
+    [warning] = warnings(caplog)
+    assert "no luck" in warning
+
+
+def test_a_late_fallback_is_an_error_if_fallbacks_are_forbidden():
+    session = jit_session(product_model()[0])
+    with mock.patch.object(partition, "fuse", side_effect=RuntimeError), pytest.raises(Fail, match="forbids"):
+        session.run(None, {"x": floats(3, 96)})
+
+
+def test_the_number_of_variants_is_bounded(caplog):
+    feeds = {"x": floats(2, 2, 2), "axes": np.array([0])}
+    session = ort_host.InferenceSession(make_model([node("ReduceSum", ["x", "axes"], ["y"])], feeds))
+    with mock.patch.object(partition, "_MOST_VARIANTS", 2), lowered_steps() as programs:
+        for axis in (0, 1, 2, -1, 0):
+            [y] = session.run(None, {**feeds, "axes": np.array([axis])})
+            np.testing.assert_allclose(y, feeds["x"].sum(axis, keepdims=True))
+    assert (len(programs), len(warnings(caplog))) == (2, 1)
+
+
+def test_a_weight_is_packed_once_for_all_variants_and_its_original_is_let_go():
+    originals = []
+
+    def pack(tile, matrix, plain=Tile.pack):
+        originals.append(weakref.ref(matrix if matrix.base is None else matrix.base))
+        return plain(tile, matrix)
+
+    session = jit_session(product_model()[0].SerializeToString())
+    with mock.patch.object(Tile, "pack", pack), lowered_steps() as programs:
+        for rows in (3, 1):
+            session.run(None, {"x": floats(rows, 96)})
+    gc.collect()
+    assert len(programs) == 2
+    assert [original() for original in originals] == [None]
