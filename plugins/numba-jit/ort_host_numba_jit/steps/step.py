@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 from ort_host.sdk import InvalidArgument, Node
@@ -14,6 +15,8 @@ from ort_host_numba_jit.tensors.views import View
 
 DIVISION_BY_ZERO = 2
 """The status of a formula that fails. A step's own statuses are odd."""
+NOT_FINITE = 4
+"""The status of a step that is only right for finite numbers and has met another. The next provider takes the call."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -55,7 +58,7 @@ class Step:
     def error(self, status: int) -> Exception:
         return InvalidArgument("integer division by zero")
 
-    @property
+    @cached_property
     def reads(self) -> list[View]:
         found: list[View] = []
         _transform(self, found.append, lambda size: size)
@@ -112,9 +115,10 @@ class StepKernel:
                 sizes.append(size.size if isinstance(size, Variable) else size)
             return Argument(position)
 
+        # If it referred to itself, the cycle would keep the weights in `views` until a garbage collection.
         def abstract_view(view: View) -> View:
             views.append(view)
-            shape, strides = _transform((view.shape, view.strides), abstract_view, abstract_size)
+            shape, strides = _transform((view.shape, view.strides), lambda inner: inner, abstract_size)
             return View(None, view.dtype, shape, strides)
 
         abstract = _transform(replace(step, nodes=()), abstract_view, abstract_size)
@@ -137,9 +141,11 @@ class StepKernel:
 
 
 def _transform(item: Any, on_view: Callable[[View], Any], on_size: Callable[[Any], Any]) -> Any:
+    if isinstance(item, (int, str)):
+        return item
     if isinstance(item, View):
         return on_view(item)
-    if isinstance(item, Size | Variable | Argument):
+    if isinstance(item, (Size, Variable, Argument)):
         return on_size(item)
     if isinstance(item, tuple):
         return tuple([_transform(part, on_view, on_size) for part in item])

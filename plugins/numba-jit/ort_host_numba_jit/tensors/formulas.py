@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -60,11 +60,12 @@ class Formula:
         terms: list[Term] = []
         positions: dict[Hashable, int] = {}
 
-        def splice(formula: Formula) -> int:
+        # It does not call itself, because that cycle would keep the weights in `terms` until a garbage collection.
+        def splice(formula: Formula, read: Callable[[], int] | None = None) -> int:
             moved: list[int] = []
             for term in formula.terms:
-                if isinstance(term, View) and term.buffer is buffer:
-                    moved.append(splice(inner))
+                if read and isinstance(term, View) and term.buffer is buffer:
+                    moved.append(read())
                     continue
                 if isinstance(term, Apply):
                     term = replace(term, operands=tuple(moved[operand] for operand in term.operands))
@@ -73,7 +74,7 @@ class Formula:
                     terms.append(term)
             return moved[-1]
 
-        splice(self)
+        splice(self, lambda: splice(inner))
         return Formula(tuple(terms))
 
 

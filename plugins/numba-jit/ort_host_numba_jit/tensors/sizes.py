@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ort_host_numba_jit.native import Value, values
@@ -21,17 +20,12 @@ _Monomial: TypeAlias = tuple[int, ...]
 _Terms: TypeAlias = dict[_Monomial, int]
 
 
-@dataclass(frozen=True)
-class _Atom:
-    value: int
-    least: int | None
-
-
 class Symbols:
     """The atoms and guards of one lowering, kept as the lines of the function that evaluates them."""
 
     def __init__(self) -> None:
-        self.atoms: list[_Atom] = []
+        self.lower_bounds: list[int | None] = []
+        """Of each atom, where it has one."""
         self._lines: dict[str, None] = {}
         self._derived: dict[str, Size] = {}
 
@@ -44,9 +38,9 @@ class Symbols:
 
     def derive(self, source: str, value: int, least: int | None) -> Size:
         if source not in self._derived:
-            self._lines[f"a{len(self.atoms)} = {source}"] = None
-            self.atoms.append(_Atom(value, least))
-            self._derived[source] = Size(self, {(len(self.atoms) - 1,): 1})
+            self._lines[f"a{len(self.lower_bounds)} = {source}"] = None
+            self.lower_bounds.append(least)
+            self._derived[source] = Size(self, {(len(self.lower_bounds) - 1,): 1}, value)
         return self._derived[source]
 
     def guard(self, condition: str) -> None:
@@ -66,11 +60,10 @@ class Size:
 
     __slots__ = ("symbols", "terms", "value")
 
-    def __init__(self, symbols: Symbols, terms: _Terms) -> None:
+    def __init__(self, symbols: Symbols, terms: _Terms, value: int) -> None:
         self.symbols = symbols
         self.terms = terms
-        atoms = symbols.atoms
-        self.value: int = sum(factor * math.prod(atoms[a].value for a in term) for term, factor in terms.items())
+        self.value = value
 
     @property
     def source(self) -> str:
@@ -84,15 +77,17 @@ class Size:
         terms = dict(self.terms)
         for term, factor in _terms(other).items():
             terms[term] = terms.get(term, 0) + factor
-        return self._with(terms)
+        return self._with(terms, self.value + hint(other))
 
     def __mul__(self, other: Dim) -> Dim:
+        if is_fixed(other, 1):
+            return self
         terms: _Terms = {}
         for left, left_factor in self.terms.items():
             for right, right_factor in _terms(other).items():
                 term = tuple(sorted(left + right))
                 terms[term] = terms.get(term, 0) + left_factor * right_factor
-        return self._with(terms)
+        return self._with(terms, self.value * hint(other))
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -135,6 +130,8 @@ class Size:
     def __eq__(self, other: object) -> bool:
         if other is None:
             return False
+        if self.terms == _terms(other):
+            return True
         difference = self - other
         if not isinstance(difference, Size):
             return bool(difference == 0)
@@ -150,17 +147,17 @@ class Size:
         self.symbols.guard(f"{self.source} == {self.value}")
         return self.value
 
-    def _with(self, terms: _Terms) -> Dim:
+    def _with(self, terms: _Terms, value: int) -> Dim:
         terms = {term: factor for term, factor in terms.items() if factor}
-        return Size(self.symbols, terms) if any(terms) else terms.get((), 0)
+        return Size(self.symbols, terms, value) if any(terms) else value
 
     def _divide(self, dividend: Dim, divisor: Dim) -> Dim:
         if divisor == 0:
             raise ZeroDivisionError("a size is divided by zero")
         exact = _exact_quotient(_terms(dividend), _terms(divisor))
-        if exact is not None:
-            return self._with(exact)
         value, low = hint(dividend) // hint(divisor), _least(dividend)
+        if exact is not None:
+            return self._with(exact, value)
         least = None
         if low is not None and low >= 0 and _at_least(divisor, 1):
             least = 0 if isinstance(divisor, Size) else low // divisor
@@ -235,7 +232,7 @@ def _least(size: Dim) -> int | None:
         return int(size)
     total = 0
     for term, factor in size.terms.items():
-        lows = [low for a in term if (low := size.symbols.atoms[a].least) is not None and low >= 0]
+        lows = [low for a in term if (low := size.symbols.lower_bounds[a]) is not None and low >= 0]
         if len(lows) < len(term) or (term and factor < 0):
             return None
         total += factor * math.prod(lows)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from ort_host.sdk import Array, DType, Fail
@@ -57,17 +58,17 @@ class View:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def size(self) -> Dim:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def key(self) -> Hashable:
         """Equal for views that show the same elements in the same places."""
         axes = [(identity(size), identity(stride)) for size, stride in self._axes()]
         return self.buffer, self.dtype, identity(self.offset), *axes
 
-    @property
+    @cached_property
     def order(self) -> list[int]:
         """The axes from the outermost in memory to the innermost. Those that do not move come first."""
         steps = [abs(hint(stride)) or math.inf for _, stride in self._axes()]
@@ -75,11 +76,25 @@ class View:
 
     def covers_buffer(self) -> bool:
         """Whether it shows each element of its buffer exactly once."""
-        return same(self.offset, 0) and same(self.size, self.buffer.size) and self.transpose(self.order).is_contiguous()
+        return same(self.offset, 0) and same(self.size, self.buffer.size) and self._is_dense
 
     def is_contiguous(self) -> bool:
-        flat = self.reshape([self.size])
-        return flat is not None and (is_fixed(flat.size, 1) or same(flat.strides[0], 1))
+        return self._fills(range(self.rank))
+
+    @cached_property
+    def _is_dense(self) -> bool:
+        return self._fills(self.order)
+
+    def _fills(self, order: Sequence[int]) -> bool:
+        """Whether its elements follow one another in memory when the axes are taken in this order."""
+        if is_fixed(self.size, 0):
+            return True
+        expected = 1
+        for axis in reversed(order):
+            if not (is_fixed(self.shape[axis], 1) or same(self.strides[axis], expected)):
+                return False
+            expected = expected * self.shape[axis]
+        return True
 
     def at(self, index: Sequence[Dim]) -> Pointer:
         """Inside `emit`: the element at `index`, which is filled up with zeros."""
@@ -91,7 +106,8 @@ class View:
 
     def transpose(self, axes: Sequence[int]) -> View:
         """Axes that are left out are held at 0."""
-        return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
+        shape, strides = tuple([self.shape[a] for a in axes]), tuple([self.strides[a] for a in axes])
+        return View(self.buffer, self.dtype, shape, strides, self.offset)
 
     def move_to_end(self, axes: Sequence[int]) -> View:
         return self.transpose([*(axis for axis in range(self.rank) if axis not in axes), *axes])
