@@ -1,14 +1,18 @@
-"""Continues a text with a small language model, one token a call, using a key-value cache."""
+"""Continues a text with a small language model, one token a call, using a key-value cache.
+
+Run it from the project's folder as `python -m examples.generate_text`. Without --model, the first run exports the
+model to ONNX as the benchmark does, which installs PyTorch into a cache folder and takes some minutes.
+"""
 
 import argparse
 import itertools
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
 from tokenizers import Tokenizer
 
 import ort_host
@@ -39,29 +43,35 @@ def generate(session: Any, prompt: Sequence[int]) -> Iterator[int]:
         yield tokens[0]
 
 
+def exported(repository: str) -> Path:
+    from benchmarks.workloads import LanguageModel
+
+    return LanguageModel(repository).model()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", default="The three primary colours are")
     parser.add_argument("--tokens", type=int, default=40, help="how many tokens to add")
     parser.add_argument("--repository", default=REPOSITORY, help="where the model and its tokenizer are on the hub")
-    parser.add_argument("--model", help="a local ONNX file to use in place of the repository's onnx/model.onnx")
+    parser.add_argument("--model", help="an ONNX file of that model, with a key-value cache, so that none is exported")
     arguments = parser.parse_args()
 
     tokenizer = Tokenizer.from_file(hf_hub_download(arguments.repository, "tokenizer.json")).compile()
     prompt = tokenizer.encode(arguments.text).ids
     if not prompt:
         parser.error("the text is empty")
-    try:
-        model = arguments.model or hf_hub_download(arguments.repository, "onnx/model.onnx")
-    except EntryNotFoundError:
-        parser.error(f"could not download onnx/model.onnx from {arguments.repository}. Pass a file with --model.")
-    session = ort_host.InferenceSession(model)
+    if arguments.tokens < 1:
+        parser.error("--tokens must be at least 1")
+    session = ort_host.InferenceSession(arguments.model or exported(arguments.repository))
 
-    start = time.perf_counter()
-    tokens = list(itertools.islice(generate(session, prompt), arguments.tokens))
-    seconds = time.perf_counter() - start
+    tokens, moments = [], [time.perf_counter()]
+    for token in itertools.islice(generate(session, prompt), arguments.tokens):
+        tokens.append(token)
+        moments.append(time.perf_counter())
     print(tokenizer.decode(prompt + tokens))
-    print(f"\n{len(tokens)} tokens in {seconds:.1f} s, compilation included")
+    print(f"\n{len(tokens)} tokens in {moments[-1] - moments[0]:.1f} s, compilation included")
+    print(f"The median token took {np.median(np.diff(moments)) * 1000:.0f} ms")
 
 
 if __name__ == "__main__":

@@ -8,14 +8,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from ort_host.sdk import Node
 from ort_host_numba_jit.attention_fusion import merge_attention, merge_operand
 from ort_host_numba_jit.steps.map import Map
 from ort_host_numba_jit.steps.rows import ReadingStep
 from ort_host_numba_jit.steps.step import FusingStep, Step
-from ort_host_numba_jit.tensors.formulas import Formula, Result
+from ort_host_numba_jit.tensors.formulas import Apply, Formula, Result
 from ort_host_numba_jit.tensors.sizes import is_fixed
 from ort_host_numba_jit.tensors.views import Buffer, View, translate
+from ort_host_numba_jit.weights import constant_view
 
 _MOST_TERMS = 96
 _MOST_VIEWS = 12
@@ -26,6 +29,8 @@ Merge = Callable[[FusingStep, Step, View], Step | None]
 
 def fuse(steps: Sequence[Step]) -> list[Step]:
     schedule = _Schedule(steps)
+    schedule.apply(_merge_maps)
+    schedule.join_halves()
     for merge in (_merge_maps, _merge_epilogue, _merge_prologue):
         schedule.apply(merge)
     schedule.apply(partial(merge_attention, schedule.sole_writer))
@@ -52,6 +57,17 @@ class _Schedule:
         for position in sorted(self._steps, reverse=True):
             while position in self._steps and self._merge_into(position, merge):
                 pass
+
+    def join_halves(self) -> None:
+        """Where one step can do the work of the two that fill a buffer, it takes the place of the later."""
+        for buffer, writers in self._writers.items():
+            if not buffer.is_scratch or len(writers) != 2 or min(self._readers[buffer], default=0) <= max(writers):
+                continue
+            first, second = sorted(writers)
+            if joined := _joined(self._steps[first], self._steps[second]):
+                self._remove(first)
+                self._remove(second)
+                self._add(second, joined)
 
     def sole_writer(self, view: View) -> FusingStep | None:
         """The step that fills the view's buffer, if only one step reads that, and only through this view."""
@@ -127,6 +143,26 @@ def _merge_prologue(writer: FusingStep, reader: Step, view: View) -> Step | None
         return None
     source = _inlined(writer, reader.source, view)
     return replace(reader, source=source) if source and source.views else None
+
+
+def _joined(first: Step, second: Step) -> Map | None:
+    """Two halves that are rearranged from one buffer, as in a rotary embedding. It computes both and chooses."""
+    if not (isinstance(first, Map) and isinstance(second, Map)):
+        return None
+    one, other, formulas = first.result.out, second.result.out, (first.result.formula, second.result.formula)
+    sources = {view.buffer for formula in formulas for view in formula.views}
+    is_cheap = len(sources) == 1 and all(len(formula.terms) <= 2 for formula in formulas)
+    if not is_cheap or replace(other, offset=one.offset).key != one.key or not is_fixed(other.offset - one.offset):
+        return None
+    out = one.insert(0, 2, other.offset - one.offset)
+    if not out.covers_buffer():
+        return None
+    is_first = constant_view(np.array([True, False]).reshape(2, *[1] * one.rank)).broadcast(out.shape)
+    blanks = [View.dense(out.dtype, out.shape) for _ in formulas]
+    choice = Formula((is_first, *blanks, Apply("where", (0, 1, 2), out.dtype)))
+    for blank, formula in zip(blanks, formulas, strict=True):
+        choice = choice.substitute(blank.buffer, formula.with_views([view.insert(0, 2) for view in formula.views]))
+    return Map(Result(out, choice), nodes=tuple(dict.fromkeys((*first.nodes, *second.nodes))))
 
 
 def _inlined(writer: Map, formula: Formula, view: View) -> Formula | None:

@@ -1,6 +1,7 @@
 """Attention and rotary embeddings, spelled out for fusion to join. Heads are [batch, heads, length, size]."""
 
 import math
+from collections.abc import Sequence
 from functools import partial, reduce
 
 import numpy as np
@@ -136,9 +137,9 @@ def _lengthened(t: Trace, mask: View, keys: Dim, hidden: float) -> View:
     return concat(t, mask, t.full(hidden, mask.dtype, [*mask.shape[:-1], keys - mask.shape[-1]]), axis=-1)
 
 
-def rotate(t: Trace, x: View, cos: View, sin: View, interleaved: int) -> View:
-    """Turns the first pairs of each head by angles of the shape [batch, length, pairs]."""
-    *rows, size = x.shape
+def rotate(t: Trace, x: View, angles: Sequence[View], interleaved: int) -> View:
+    """Turns the first pairs of each head. `angles` has their cosines and sines, each [batch, length, pairs]."""
+    (*rows, size), (cos, sin) = x.shape, angles
     pairs = int(cos.shape[-1])
     if cos.shape != sin.shape or cos.rank < 2 or 2 * pairs > size:
         raise Fail(f"caches of shapes {list(cos.shape)} and {list(sin.shape)} cannot turn heads of size {size}")
@@ -149,7 +150,7 @@ def rotate(t: Trace, x: View, cos: View, sin: View, interleaved: int) -> View:
         return view.slice(3, 0, pairs, along).insert(3, 2, across * view.strides[3])
 
     own = in_pairs(x)
-    cos, sin = (angles.insert(angles.rank - 1).insert(angles.rank - 2).broadcast(own.shape) for angles in (cos, sin))
+    cos, sin = (part.insert(part.rank - 1).insert(part.rank - 2).broadcast(own.shape) for part in angles)
     crossed = t.apply("multiply", t.apply("multiply", own.slice(3, 1, 2, -1), sin), constant_view(_SIGNS))
     out = t.empty(x.dtype, [*rows, size], x.order)
     t.assign(in_pairs(out), t.apply("add", t.apply("multiply", own, cos), crossed))
@@ -174,5 +175,5 @@ def rotary_embedding(
         raise Fail(f"caches of shapes {list(cos.shape)} and {list(sin.shape)} do not fit the heads")
     if position_ids:
         cos, sin = (gather(t, cache, position_ids, axis=0) for cache in (cos, sin))
-    y = rotate(t, heads, cos, sin, interleaved)
+    y = rotate(t, heads, (cos, sin), interleaved)
     return merge_heads(t, y) if x.rank == 3 else y

@@ -164,8 +164,8 @@ def rotary_embedding(
         raise Fail(f"caches of shapes {list(cos.shape)} and {list(sin.shape)} cannot turn {pairs} pairs")
     if position_ids.size == 1:
         position_ids = _counted_from(t, position_ids, heads.shape[2])
-    angles = (gather(t, cache.slice(1, 0, pairs), position_ids, axis=0, wraps=False) for cache in (cos, sin))
-    y = rotate(t, heads, *angles, interleaved=interleaved)
+    angles = [gather(t, cache.slice(1, 0, pairs), position_ids, axis=0, wraps=False) for cache in (cos, sin)]
+    y = rotate(t, heads, angles, interleaved)
     return merge_heads(t, y) if x.rank == 3 else y
 
 
@@ -225,7 +225,7 @@ def group_query_attention(
             first = t.reshape(position_ids, [position_ids.size]).select(0, 0) if position_ids else starts
             position_ids = _counted_from(t, first, queries)
         angles = [gather(t, cache, position_ids, axis=0, wraps=False) for cache in (cos, sin)]
-        q, k = (rotate(t, part, *angles, interleaved=rotary_interleaved) for part in (q, k))
+        q, k = (rotate(t, part, angles, rotary_interleaved) for part in (q, k))
     presents = [_cached(t, past, new, starts, lengths, total) for past, new in ((past_key, k), (past_value, v))]
     conditions = window(t, queries, total, starts, max(local_window_size - 1, -1), 0 if causal else -1)
     conditions.append(t.apply("less", positions(t, total), lengths))

@@ -247,11 +247,12 @@ def _are_finite(k: Builder, start: Pointer, count: Dim) -> Value:
 def _last_weight(k: Builder, scores: Pointer, peak: Value, least: Value, length: Dim) -> Value:
     """Where the vectors of a row begin whose weights will all be exactly 0, or `least` if that is later."""
     lanes = k.target.lanes
-    end = k.variable(round_up(length, lanes))
+    end = k.variable(k.maximum(least, round_up(length, lanes)))
 
     def ends_in_zeros() -> Value:
         last = (scores + maximum(end.value - lanes, 0)).load(lanes)
-        return (end.value > least) & (last - peak < vector_math.EXP_UNDERFLOW).all()
+        vanishes: Value = (last - peak < vector_math.EXP_UNDERFLOW).all()
+        return vanishes & (end.value > least)
 
     with k.loop_while(ends_in_zeros):
         end.value -= lanes
