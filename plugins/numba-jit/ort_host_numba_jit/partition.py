@@ -14,6 +14,7 @@ from ort_host_numba_jit.claims import Survey
 from ort_host_numba_jit.fusion import fuse
 from ort_host_numba_jit.lowering import Lowering, describe
 from ort_host_numba_jit.program import Call, Program
+from ort_host_numba_jit.steps.step import NOT_FINITE
 from ort_host_numba_jit.trace import Trace, Unsupported
 from ort_host_numba_jit.weights import Weights
 
@@ -31,6 +32,10 @@ os.register_at_fork(
 
 class _Declined(Exception):
     """A call passed the guards of a lowering that failed."""
+
+
+def _decline(numbers: Sequence[int]) -> None:
+    raise _Declined
 
 
 class Partition:
@@ -66,10 +71,15 @@ class Partition:
         bases = [0, *map(native.address_of, (memory, *arrays, *outputs))]
         run = current_run()
         failure = self._profile(call, bases, run) if run.profiler else self._run(call, call.address, bases, run)
+        if failure and failure[1] == NOT_FINITE:
+            return self._fall_back("a call has NaN or infinity where its fast convolutions would spread them")(*inputs)
         if failure:
             step = call.program.steps[failure[0]]
             error = step.error(failure[1])
-            raise type(error)(f"{' or '.join(map(str, step.nodes))}: {error}")
+            message = f"{' or '.join(map(str, step.nodes))}: {error}"
+            if isinstance(error, Unsupported):
+                return self._give_up(message)(*inputs)
+            raise type(error)(message) from error.__cause__
         return outputs
 
     def _run(self, call: Call, table: int, bases: Sequence[int], run: Run) -> tuple[int, int] | None:
@@ -133,6 +143,14 @@ class Partition:
                 raise _Declined
 
         return decline
+
+    def _give_up(self, reason: str) -> Callable[..., Sequence[Any]]:
+        """Leaves all later calls to the next provider."""
+        with _lowering_lock:
+            fallback = self._fall_back(reason)
+            self._variants = {signature: [_decline] for signature in self._variants}
+            self._calls.clear()
+        return fallback
 
     def _fall_back(self, reason: str) -> Callable[..., Sequence[Any]]:
         with _lowering_lock:

@@ -16,12 +16,15 @@ from ort_host.sdk import (
     SessionContext,
     create_supported_partitions,
     hookimpl,
+    make_compute_capability,
 )
 from ort_host_numba_jit import operators  # noqa: F401 - registers the rules
 from ort_host_numba_jit.claims import Survey, takes_whole
+from ort_host_numba_jit.forest import Forest, is_forest
 from ort_host_numba_jit.native import Target
 from ort_host_numba_jit.partition import PROVIDER, Partition
 from ort_host_numba_jit.rules import find_rule
+from ort_host_numba_jit.user_operators import adopt_custom_kernels
 
 # NumPy makes this many views in less time than one native call takes.
 _FEW_NODES = 8
@@ -48,27 +51,31 @@ class NumbaJitExecutionProvider(ExecutionProvider):
     def get_capability(
         self, graph: GraphViewer, kernel_registries: Sequence[KernelRegistry]
     ) -> list[ComputeCapability]:
+        adopt_custom_kernels(graph.parent or graph, kernel_registries)
         if graph.parent and graph.parent_node and takes_whole(graph.parent, graph.parent_node):
             return []
         declined = Survey(graph).declined
-        for node in graph.nodes:
-            if any(registry.find(node, graph) for registry in kernel_registries):
-                declined[node] = "a custom kernel takes its place"
-        claims = []
+        forests = [node for node in graph.nodes if is_forest(node) and graph.is_free(node)]
+        claims = [make_compute_capability([node]) for node in forests]
         for claim in create_supported_partitions(graph, [node for node in graph.nodes if node not in declined]):
             if len(claim.nodes) > _FEW_NODES or not all(map(_only_views, claim.nodes)):
                 claims.append(claim)
             else:
                 declined |= dict.fromkeys(claim.nodes, "by itself it computes nothing")
         for node, reason in declined.items():
-            graph.decline(node, reason)
+            if node not in forests:
+                graph.decline(node, reason)
         return claims
 
     @hookimpl
     def compile(self, fused_nodes: Sequence[FusedNodeAndGraph], context: SessionContext) -> list[NodeComputeInfo]:
         allocator = self.get_allocator()
         assert allocator is not None
-        return [NodeComputeInfo(Partition(fused.graph, context, allocator, self._target)) for fused in fused_nodes]
+        infos = []
+        for fused in fused_nodes:
+            kind = Forest if is_forest(fused.graph.nodes[0]) else Partition
+            infos.append(NodeComputeInfo(kind(fused.graph, context, allocator, self._target)))
+        return infos
 
 
 def _only_views(node: Node) -> bool:

@@ -3,8 +3,9 @@
 import inspect
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -43,7 +44,7 @@ class Rule:
     only_views: bool = False
 
     def attributes(self, node: Node) -> dict[str, Any]:
-        return {name: node.attributes[name] for name in self._keywords if name in node.attributes}
+        return {name: node.attributes[name] for name in _keywords(self.function) if name in node.attributes}
 
     def refuse_types(self, dtypes: Iterable[DType | None]) -> str | None:
         """Why it cannot work on values of these dtypes, the first of which is its first input's."""
@@ -52,13 +53,16 @@ class Rule:
                 return f"it has no code for this operator on {'strings' if dtype.hasobject else dtype}"
         return None
 
-    @cached_property
-    def _keywords(self) -> list[str]:
-        parameters = inspect.signature(self.function).parameters.values()
-        return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+
+@cache
+def _keywords(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
 
 
 RULES: dict[tuple[str, str], Rule] = {}
+NODE_RULES: WeakKeyDictionary[Node, Rule] = WeakKeyDictionary()
+"""The rules of single nodes, which a session's custom kernels serve."""
 
 
 def lowers(*op_types: str, domain: str = "", **settings: Any) -> Callable[[_Function], _Function]:
@@ -72,5 +76,7 @@ def lowers(*op_types: str, domain: str = "", **settings: Any) -> Callable[[_Func
 
 
 def find_rule(node: Node) -> Rule | None:
+    if node in NODE_RULES:
+        return NODE_RULES[node]
     rule = RULES.get((node.domain, node.op_type))
     return rule if rule and rule.since <= node.version <= _OPSETS[node.domain] else None

@@ -54,8 +54,8 @@ class Blocks:
         if self.zero_points.dtype == np.float32:
             return self.zero_points.at([panel, block, column]).load(lanes)
         packed = self.zero_points.at([panel, block // per_byte, column]).load(lanes).astype(np.int32)
-        shift = (block & (per_byte - 1)).astype(np.int32) * self.bits
-        return ((packed >> shift) & (2**self.bits - 1)).astype(np.float32)
+        code: Value = (packed >> (block & (per_byte - 1)).astype(np.int32) * self.bits) & (2**self.bits - 1)
+        return code.astype(np.float32)
 
     def steps(self, k: Builder, word: Value, zero_point: Value) -> Iterator[Value]:
         """Each code of a word less the zero point, exactly. A code is masked where it lies, which saves a shift."""

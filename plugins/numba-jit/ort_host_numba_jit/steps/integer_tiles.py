@@ -138,4 +138,5 @@ class IntegerTile(Tile):
 
 def shifted(matrix: Array, shift: int) -> Array:
     """The weights less a number that brings all of them into the range of int8."""
-    return (matrix - matrix.dtype.type(shift)).view(np.int8)
+    wrapped: Array = matrix - matrix.dtype.type(shift)
+    return wrapped.view(np.int8)
