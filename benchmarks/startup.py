@@ -1,5 +1,6 @@
 """From a process's launch to its first result, with an empty and a filled kernel cache: time and peak memory."""
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -8,6 +9,7 @@ import tempfile
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +38,19 @@ def measure(settings: Settings) -> Report:
         f"Start-up to the first result, and its ratio to {PEER}'s (lower is better)",
         ["Workload", "Engine", "Kernel cache", "Seconds", "Time ratio", "Peak MiB", "Memory ratio"],
     )
+    _compile_to_bytecode()
     for name in settings.names or DEFAULT_WORKLOADS:
         launches = _take_turns(report, name, settings)
         for (engine, cache), own in launches.items():
             _enter(report, name, engine, cache, own, launches[PEER, NO_CACHE][: len(own)])
     return report
+
+
+def _compile_to_bytecode() -> None:
+    """As pip does on installing, for the peers too. An editable install may have none."""
+    for spec in filter(None, map(find_spec, ("ort_host", "ort_host_cpu", "ort_host_numba_jit"))):
+        for folder in spec.submodule_search_locations or ():
+            compileall.compile_dir(folder, quiet=1)
 
 
 def _take_turns(report: Report, name: str, settings: Settings) -> dict[tuple[str, str], list[Launch]]:
