@@ -7,14 +7,15 @@ import inspect
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 from importlib_metadata import EntryPoint, entry_points
 
 from ort_host.engine.hooks import check_hooks
 from ort_host.errors import EPFail, Error, InvalidArgument
-from ort_host.sdk import API_VERSION, CPU_PROVIDER, ExecutionProvider
+from ort_host.graph.caching import cached_property
+from ort_host.sdk import API_VERSION, CPU_PROVIDER, ExecutionProvider, delay_forks
 
 _logger = logging.getLogger("ort_host")
 
@@ -66,7 +67,7 @@ class InstalledProvider:
     @cached_property
     def _loaded(self) -> builtins.type[ExecutionProvider] | str:
         try:
-            loaded = self.entry_point.load()
+            loaded = _load(self.entry_point)
         except (Exception, SystemExit) as error:
             return f"importing {self.entry_point.value} raised {error!r}"
         if not (isinstance(loaded, type) and issubclass(loaded, ExecutionProvider)):
@@ -108,7 +109,7 @@ def installed_tools() -> Mapping[str, object]:
     for entry_point in entry_points(group="ort_host.tools"):
         origin = f"{entry_point.name} from {_distribution(entry_point)}"
         try:
-            tool = entry_point.load()
+            tool = _load(entry_point)
             tool = tool() if isinstance(tool, type) else tool
             fault = check_hooks(tool)
         except (Exception, SystemExit) as error:
@@ -127,6 +128,11 @@ def origin_of(provider: ExecutionProvider) -> str:
         if installed.entry_point.module.partition(".")[0] == module.partition(".")[0]:
             return f"{provider.type} from {installed.distribution}"
     return f"{provider.type} from {module}"
+
+
+def _load(entry_point: EntryPoint) -> Any:
+    with delay_forks():
+        return entry_point.load()
 
 
 def _distribution(entry_point: EntryPoint) -> str:

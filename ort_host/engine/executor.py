@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from operator import itemgetter
 from time import perf_counter_ns
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import numpy as np
 
 from ort_host import errors
 from ort_host.engine.providers import ProviderHooks
+from ort_host.graph.caching import cached_property
 from ort_host.graph.types import element_name
 from ort_host.sdk import CPU, Compute, Device, DeviceTensor, DType, Node, ValueType, current_run
 from ort_host.sdk._context import CURRENT_RUN

@@ -1,7 +1,7 @@
 """A model made ready to run: rewritten, partitioned, compiled and planned."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 from time import perf_counter_ns
 from typing import Any, TypeAlias
 
@@ -10,10 +10,12 @@ import numpy as np
 from ort_host.engine.assignments import Assignment, list_assignments
 from ort_host.engine.ownership import device_owners, own_outputs
 from ort_host.engine.partitioner import partition
+from ort_host.engine.placement import Copy
 from ort_host.engine.planner import Located, Planner
 from ort_host.engine.providers import ProviderHooks
 from ort_host.engine.runtime import Runtime
 from ort_host.errors import Error, InvalidArgument
+from ort_host.graph.caching import cached_property
 from ort_host.graph.inference import infer_types
 from ort_host.graph.rewrites import optimize
 from ort_host.sdk import CPU, Allocator, Device, DeviceTensor, Graph, Run, Tensor
@@ -66,6 +68,13 @@ class Program:
     @cached_property
     def assignments(self) -> Sequence[Assignment]:
         return list_assignments(self._graph, self._placement)
+
+    @property
+    def copies(self) -> list[Copy]:
+        """What moves between devices in a run whose feeds and outputs are in host memory."""
+        uploads = [Copy(name, CPU, device) for name, device in self.inputs if device != CPU]
+        downloads = [Copy(name, home, CPU) for name, home in self.homes.items() if (name, CPU) not in self._results]
+        return [*uploads, *self._placement.copies, *downloads]
 
     @np.errstate(all="ignore")
     def run(

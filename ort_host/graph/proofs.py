@@ -6,8 +6,8 @@ They are counted from the last axis, as broadcasting counts, so they need no ran
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
+from ort_host.graph.caching import cached_property
 from ort_host.graph.ir import Node
 from ort_host.graph.types import MAX_RANK
 from ort_host.graph.viewer import GraphViewer, graph_of

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 
 from onnx import ModelProto
 
+from ort_host.graph.caching import cached_property
 from ort_host.graph.export import to_model
 from ort_host.graph.ir import Graph, Node
 from ort_host.graph.types import UNKNOWN, Array, ValueType

@@ -32,6 +32,7 @@ from ort_host.sdk._capability import (
     make_compute_capability,
 )
 from ort_host.sdk._context import Run, SessionContext, current_run
+from ort_host.sdk._forks import delay_forks
 from ort_host.sdk._hookspecs import hookimpl
 from ort_host.sdk._kernel_info import OpKernelInfo
 from ort_host.sdk._kernels import Compute, KernelDef, KernelRegistry
@@ -100,6 +101,7 @@ __all__ = [
     "cubic_weights",
     "current_run",
     "default_thread_count",
+    "delay_forks",
     "find_attentions",
     "find_gelus",
     "find_norms",

@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 from ort_host.errors import Fail, InvalidGraph
+from ort_host.graph.caching import cached_property
 from ort_host.graph.ir import Node
 from ort_host.graph.schemas import OperatorSchema
 from ort_host.graph.standard_inference import type_parameter

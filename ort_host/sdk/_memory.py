@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -119,6 +120,7 @@ class Allocator(ABC):
         # Reentrant, because the garbage collector may free a tensor at any moment.
         self._lock = threading.RLock()
         self._allocations = self._in_use = self._peak = 0
+        _allocators[id(self)] = self
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Any:
@@ -155,6 +157,18 @@ class Allocator(ABC):
                 self._peak = self._in_use
         return tensor
 
+
+_allocators: weakref.WeakValueDictionary[int, Allocator] = weakref.WeakValueDictionary()
+
+
+def _renew_locks() -> None:
+    """A forked child lacks the threads that may have held them."""
+    for allocator in list(_allocators.values()):
+        allocator._lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)
 
 # What `weakref.finalize` does, at a fraction of its cost: compiled partitions take their scratch memory in each run.
 _loans: dict[int, tuple[object, Allocator, Any, int]] = {}

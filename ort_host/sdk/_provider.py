@@ -3,12 +3,13 @@
 import logging
 import threading
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from itertools import count
 from typing import Any, ClassVar
 
 from ort_host.errors import Fail
+from ort_host.graph.caching import cached_property
 from ort_host.graph.viewer import GraphViewer, graph_of
+from ort_host.sdk._forks import delay_forks
 from ort_host.sdk._memory import CPU, Allocator, Device, MemType, as_arena
 
 API_VERSION = 1
@@ -86,7 +87,7 @@ class ExecutionProvider:
         The hash comes from the model's path or else its value names. It ignores weights, so it is no cache key.
         """
         model_hash = graph_of(graph).model.fingerprint
-        with _metadef_lock:
+        with delay_forks(), _metadef_lock:
             return model_hash, next(self._metadef_ids.setdefault(model_hash, count()))
 
     # Made on first use, so that a subclass need not call `__init__`.

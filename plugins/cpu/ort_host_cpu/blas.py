@@ -2,9 +2,10 @@
 
 The count usually belongs to the whole process. So the lowest limit among the running kernels applies, and the last
 of them to finish puts back what the first one found. A limit never raises the count.
+
+A fork waits for these kernels, because OpenBLAS hangs if one comes while its threads are at work.
 """
 
-import os
 import threading
 from functools import cache, partial
 from typing import Any
@@ -19,6 +20,7 @@ from ort_host.sdk import (
     OpKernelInfo,
     SessionContext,
     default_thread_count,
+    delay_forks,
 )
 
 # The operators that call BLAS have one of these in their names, in whichever domain and however quantized.
@@ -32,32 +34,24 @@ class _Limits:
     """For each thread count that is being held down: the running kernels' limits, and last the count that was found."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()
         self._counts: dict[tuple[Any, int | None], list[int]] = {}
 
     def hold(self, limit: int) -> None:
-        with self.lock:
+        with self._lock:
             for library in _libraries():
                 counts = self._counts.setdefault(_scope(library), [library.get_num_threads()])
                 counts.insert(0, limit)
                 _set_threads(library, min(counts))
 
     def release(self, limit: int) -> None:
-        with self.lock:
+        with self._lock:
             for library in _libraries():
                 counts = self._counts[_scope(library)]
                 counts.remove(limit)
                 _set_threads(library, min(counts))
                 if len(counts) == 1:
                     del self._counts[_scope(library)]
-
-    def resume_in_child(self) -> None:
-        """The threads that held limits do not exist after a fork."""
-        for (library, thread), counts in self._counts.items():
-            if thread is None:
-                _set_threads(library, counts[-1])
-        self._counts.clear()
-        self.lock.release()
 
 
 def _scope(library: Any) -> tuple[Any, int | None]:
@@ -75,10 +69,6 @@ def _set_threads(library: Any, count: int) -> None:
 
 
 _limits = _Limits()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_limits.lock.acquire, after_in_parent=_limits.lock.release, after_in_child=_limits.resume_in_child
-    )
 
 
 def note_other_providers(graph: GraphViewer, context: SessionContext) -> None:
@@ -108,17 +98,20 @@ def _create_limited(kernel: KernelDef, info: OpKernelInfo) -> Compute:
     bound = kernel.bind(info.node)
     compute = bound(info) if kernel.is_factory else bound
     limit = 1 if info.context in _shared_sessions else info.context.threads
-    if limit >= _most_threads():
-        return compute
+
+    def unlimited(*inputs: Any) -> Any:
+        with delay_forks():
+            return compute(*inputs)
 
     def limited(*inputs: Any) -> Any:
-        _limits.hold(limit)
-        try:
-            return compute(*inputs)
-        finally:
-            _limits.release(limit)
+        with delay_forks():
+            _limits.hold(limit)
+            try:
+                return compute(*inputs)
+            finally:
+                _limits.release(limit)
 
-    return limited
+    return unlimited if limit >= _most_threads() else limited
 
 
 @cache
@@ -129,6 +122,7 @@ def _most_threads() -> int:
 
 @cache
 def _libraries() -> list[Any]:
-    from threadpoolctl import ThreadpoolController
+    with delay_forks():
+        from threadpoolctl import ThreadpoolController
 
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+        return list(ThreadpoolController().select(user_api="blas").lib_controllers)

@@ -102,17 +102,18 @@ def test_overlapping_runs_get_the_lowest_limit_and_restore_the_count(session_tha
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_child_forked_during_a_run_is_not_left_limited(session_that):
+def test_a_fork_waits_for_blas_and_the_child_is_not_left_limited(session_that):
     pause, idle = Pause(), session_that(lambda: None, 2)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(session_that(pause, 1).run, None, FEEDS)
         assert pause.entered.wait(10)
         assert blas_threads() == 1
+        threading.Timer(0.1, pause.may_leave.set).start()
         if not (child := os.fork()):
             try:
                 idle.run(None, FEEDS)
                 os._exit(blas_threads())
             finally:
                 os._exit(99)
-        pause.may_leave.set()
+        assert pause.may_leave.is_set()
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 4

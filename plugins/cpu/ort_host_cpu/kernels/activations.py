@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_host.sdk import Array, InvalidArgument
+from ort_host.sdk import Array, InvalidArgument, delay_forks
 from ort_host_cpu.precision import is_integer, widen
 from ort_host_cpu.registry import kernels
 
@@ -143,9 +143,7 @@ def erf(x: Array) -> Array:
     if x.dtype == np.float32:
         argument = _odd_polynomial(x, _ERF)
         return np.tanh(argument, out=argument)
-    from scipy import special
-
-    return np.asarray(special.erf(x.astype(np.float64)))
+    return np.asarray(_special().erf(x.astype(np.float64)))
 
 
 @kernels.op("Gelu", since=20)
@@ -155,9 +153,13 @@ def gelu(x: Array, *, approximate: str = "none") -> Array:
         raise InvalidArgument(f"approximate must be 'none' or 'tanh', not '{approximate}'")
     if x.dtype == np.float32 or approximate == "tanh":
         return _over_one_plus_exp(x, _odd_polynomial(x, _GELU[approximate]))
-    from scipy import special
+    return np.asarray(x * _special().ndtr(x))
 
-    return np.asarray(x * special.ndtr(x))
+
+def _special() -> Any:
+    with delay_forks():
+        from scipy import special
+    return special
 
 
 @kernels.op("GeGLU", since=29)

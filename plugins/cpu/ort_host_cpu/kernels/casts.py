@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import numpy.typing as npt
+from numpy import char
 
 from ort_host.sdk import Array, DType, InvalidArgument, numpy_dtype
 from ort_host_cpu.precision import NARROW_FLOATS, widen
@@ -98,7 +99,7 @@ def _parse(strings: Array, target: DType) -> Array:
     try:
         if target.kind not in "iu":
             return text.astype(np.float64)
-        is_whole = np.char.isdigit(np.char.lstrip(np.char.strip(text), "+-"))
+        is_whole = char.isdigit(char.lstrip(char.strip(text), "+-"))
         whole = np.where(is_whole, text, "0").astype(np.uint64 if target == np.uint64 else np.int64)
         return np.where(is_whole, whole, text.astype(np.float64).astype(whole.dtype))
     except (ValueError, OverflowError) as error:
@@ -110,5 +111,5 @@ def _spell(x: Array) -> Array:
     if x.dtype.kind != "f":
         return (x.astype(np.uint8) if x.dtype.kind == "b" else x).astype(np.str_).astype(object)
     text = x.astype(np.str_)
-    text = np.where(np.char.endswith(text, ".0"), np.char.rstrip(np.char.rstrip(text, "0"), "."), text)
+    text = np.where(char.endswith(text, ".0"), char.rstrip(char.rstrip(text, "0"), "."), text)
     return np.select([np.isnan(x), x == np.inf, x == -np.inf], ["NaN", "INF", "-INF"], text).astype(object)

@@ -4,7 +4,7 @@ import io
 
 import numpy as np
 
-from ort_host.sdk import Array, Compute, Fail, InvalidArgument, OpKernelInfo
+from ort_host.sdk import Array, Compute, Fail, InvalidArgument, OpKernelInfo, delay_forks
 from ort_host_cpu.registry import kernels
 
 # Pillow knows further formats, some of which it hands to other programs.
@@ -17,14 +17,15 @@ def image_decoder(info: OpKernelInfo, *, pixel_format: str) -> Compute:
     if pixel_format not in _CHANNELS:
         raise InvalidArgument(f"pixel_format must be one of {list(_CHANNELS)}, not '{pixel_format}'")
     try:
-        from PIL import Image
+        with delay_forks():
+            from PIL import Image
     except ImportError as error:
         raise Fail("decoding images needs Pillow. Install ort-host-cpu[images].") from error
     channels = _CHANNELS[pixel_format]
 
     def compute(stream: Array) -> Array:
         try:
-            with Image.open(io.BytesIO(stream.tobytes()), formats=_FORMATS) as image:
+            with delay_forks(), Image.open(io.BytesIO(stream.tobytes()), formats=_FORMATS) as image:
                 pixels = np.asarray(image.convert("L" if pixel_format == "Grayscale" else "RGB"))
         except (OSError, ValueError, SyntaxError):
             # The specification asks for an empty matrix, not an error.

@@ -4,17 +4,37 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ort_host.sdk import Array, Compute, DType, InvalidArgument, OpKernelInfo, numpy_dtype, random_generator
+from ort_host.sdk import (
+    Array,
+    Compute,
+    DType,
+    InvalidArgument,
+    OpKernelInfo,
+    delay_forks,
+    numpy_dtype,
+    random_generator,
+)
 from ort_host_cpu.operands import scalar
 from ort_host_cpu.precision import widen
 from ort_host_cpu.registry import kernels
+
+
+def _draws(compute: Compute) -> Compute:
+    """A generator holds a lock while it draws."""
+
+    def draw(*inputs: Array | None) -> object:
+        with delay_forks():
+            return compute(*inputs)
+
+    return draw
 
 
 def _stream(seed: float | None) -> Callable[[], np.random.Generator]:
     """A seeded node has a stream of its own, which starts with the session and goes on from run to run."""
     if seed is None:
         return random_generator
-    generator = np.random.default_rng(int(np.float32(seed).view(np.uint32)))
+    with delay_forks():
+        generator = np.random.default_rng(int(np.float32(seed).view(np.uint32)))
     return lambda: generator
 
 
@@ -31,6 +51,7 @@ def normal(
 ) -> Compute:
     stream = _stream(seed)
 
+    @_draws
     def compute(like: Array | None = None) -> Array:
         sizes, target = _layout(like, shape, dtype)
         return np.asarray(stream().standard_normal(sizes) * scale + mean, target)
@@ -51,6 +72,7 @@ def uniform(
 ) -> Compute:
     stream = _stream(seed)
 
+    @_draws
     def compute(like: Array | None = None) -> Array:
         sizes, target = _layout(like, shape, dtype)
         drawn = np.asarray(stream().random(sizes) * (high - low) + low, target)
@@ -71,6 +93,7 @@ def _layout(like: Array | None, shape: Sequence[int], dtype: int | None) -> tupl
 def bernoulli(info: OpKernelInfo, *, dtype: int | None = None, seed: float | None = None) -> Compute:
     stream = _stream(seed)
 
+    @_draws
     def compute(probabilities: Array) -> Array:
         sizes, target = _layout(probabilities, (), dtype)
         return np.asarray(stream().random(sizes) < widen(probabilities), target)
@@ -82,6 +105,7 @@ def bernoulli(info: OpKernelInfo, *, dtype: int | None = None, seed: float | Non
 def multinomial(info: OpKernelInfo, *, dtype: int, sample_size: int, seed: float | None = None) -> Compute:
     stream = _stream(seed)
 
+    @_draws
     def compute(logits: Array) -> Array:
         if logits.ndim != 2 or logits.shape[1] == 0:
             raise InvalidArgument(f"the input must be a batch of classes, but its shape is {list(logits.shape)}")
@@ -101,9 +125,11 @@ def multinomial(info: OpKernelInfo, *, dtype: int, sample_size: int, seed: float
 @kernels.factory("Dropout", since=7)
 def dropout(info: OpKernelInfo, *, seed: int | None = None) -> Compute:
     # ONNX's own examples fix what a seed means here: the draws of NumPy's legacy generator.
-    seeded = None if seed is None else np.random.RandomState(seed % 2**32)
+    with delay_forks():
+        seeded = None if seed is None else np.random.RandomState(seed % 2**32)
     mask_is_bool = info.node.version >= 10
 
+    @_draws
     def compute(x: Array, ratio: Array | None = None, training: Array | None = None) -> tuple[Array, Array]:
         if training is None or not scalar(training, "training_mode"):
             return x, np.broadcast_to(np.ones((), bool if mask_is_bool else x.dtype), x.shape)

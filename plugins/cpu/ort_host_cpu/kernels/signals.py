@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy import fft
 
 from ort_host.sdk import Array, DType, InvalidArgument, normalize_axis, numpy_dtype
 from ort_host_cpu.precision import widen
@@ -23,7 +24,7 @@ def dft(x: Array, dft_length: Array | None = None, axis: Array | None = None, *,
     length = None if dft_length is None else _positive("dft_length", dft_length)
     if not inverse:
         return _as_parts(_spectrum(signal, length, along, onesided), x.dtype)
-    return _as_parts((np.fft.irfft if onesided else np.fft.ifft)(signal, length, along), x.dtype)
+    return _as_parts((fft.irfft if onesided else fft.ifft)(signal, length, along), x.dtype)
 
 
 @kernels.op("STFT", since=17)
@@ -46,7 +47,7 @@ def _spectrum(signal: Array, length: int | None, axis: int, onesided: int) -> Ar
         raise InvalidArgument("a complex signal has no one-sided spectrum. Set onesided to 0.")
     # Rounding errors are relative to the largest bin, so float32 would drown the small ones.
     precise = signal.astype(np.promote_types(signal.dtype, np.float64), copy=False)
-    return (np.fft.rfft if onesided else np.fft.fft)(precise, length, axis)
+    return (fft.rfft if onesided else fft.fft)(precise, length, axis)
 
 
 def _as_numbers(x: Array) -> Array:

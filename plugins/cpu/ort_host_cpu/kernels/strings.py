@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_host.sdk import Array, Compute, InvalidArgument, Node, OperatorSchema, OpKernelInfo, ValueType
+from ort_host.sdk import Array, Compute, InvalidArgument, Node, OperatorSchema, OpKernelInfo, ValueType, delay_forks
 from ort_host_cpu.registry import MICROSOFT, kernels
 
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
@@ -138,7 +138,8 @@ def _separate(shortest: int, texts: list[str], expression: Any) -> list[str]:
 
 
 def _compile(pattern: str, *, longest: bool = False) -> Any:
-    import re2
+    with delay_forks():
+        import re2
 
     options = re2.Options()
     options.longest_match = longest

@@ -1,0 +1,43 @@
+"""Makes a fork wait for work that a child could neither finish nor do without."""
+
+import os
+import threading
+from contextlib import AbstractContextManager
+from weakref import WeakSet
+
+# Each thread has a lock of its own, so threads never wait for each other. A fork takes them all.
+_own = threading.local()
+_locks: "WeakSet[threading.RLock]" = WeakSet()
+_registering = threading.RLock()
+_taken: "list[threading.RLock]" = []
+
+
+def delay_forks() -> AbstractContextManager[object]:
+    """While a thread is in this block, other threads' forks wait.
+
+    It is for brief work under locks that a child would inherit as held, such as an import or a call of BLAS.
+    """
+    try:
+        lock: threading.RLock = _own.lock
+    except AttributeError:
+        with _registering:
+            lock = _own.lock = threading.RLock()
+            _locks.add(lock)
+    return lock
+
+
+def _take_all() -> None:
+    _registering.acquire()
+    for lock in list(_locks):
+        lock.acquire()
+        _taken.append(lock)
+
+
+def _release_all() -> None:
+    while _taken:
+        _taken.pop().release()
+    _registering.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_take_all, after_in_parent=_release_all, after_in_child=_release_all)
