@@ -71,11 +71,11 @@ class Tile:
         cursor = k.variable(panel)
         *outer, (length, stride) = depth
 
-        def accumulate(offset: Dim, steps: int) -> None:
-            for step in range(steps):
+        def accumulate(offset: Dim, steps: int, starts: Sequence[Dim] = (0,)) -> None:
+            for turn, step in enumerate(start + step for start in starts for step in range(steps)):
                 first = cursor.value + step * self.width
                 weights = [(first + vector * self.lanes).load(self.lanes) for vector in range(self.vectors)]
-                for row, totals in zip(rows, sums[step % ways], strict=True):
+                for row, totals in zip(rows, sums[turn % ways], strict=True):
                     factor = (row + offset)[step * stride]
                     for total, weight in zip(totals, weights, strict=True):
                         total.value = k.fma(factor, weight, total.value)
@@ -84,9 +84,13 @@ class Tile:
         with ExitStack() as loops:
             base = sum(loops.enter_context(k.loop(size)) * step for size, step in outer)
             rest = length & (_UNROLL - 1)
-            with k.loop(0, length - rest, _UNROLL) as position:
+            # One row waits for memory, which delivers faster when it is read in two places at once.
+            streams = 2 if len(rows) == 1 else 1
+            part = (length - rest) // streams
+            with k.loop(0, part, _UNROLL // streams) as position:
                 each_turn()
-                accumulate(base + position * stride, _UNROLL)
+                accumulate(base + position * stride, _UNROLL // streams, [0, part][:streams])
+            cursor.value += (streams - 1) * part * self.width
             if is_fixed(rest):
                 accumulate(base + (length - rest) * stride, rest)
             else:
