@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from graphs import node
-from jit import HOST, OTHER_WIDTHS, check_nodes, lowered_steps
+import ort_host
+from graphs import JIT, make_model, node, run
+from jit import HOST, OTHER_WIDTHS, assert_same, check_nodes, lowered_steps
 
 rng = np.random.default_rng(0)
 TARGETS = [HOST, *OTHER_WIDTHS]
@@ -58,6 +59,80 @@ def test_a_transposed_convolution_agrees_with_the_cpu_provider(seed):
     check_nodes(nodes, *feeds, constants=weights, target=TARGETS[seed % 3])
 
 
+@pytest.mark.parametrize(
+    ("kernel", "dilations", "channels", "maps", "target"),
+    [
+        ((3, 3), (1, 1), 24, 49, HOST),
+        ((3, 3), (2, 1), 17, 24, OTHER_WIDTHS[0]),
+        ((3, 3), (1, 1), 33, 130, OTHER_WIDTHS[1]),
+        ((5, 3), (1, 1), 16, 31, HOST),
+        ((5, 1), (1, 3), 32, 32, HOST),
+        ((7,), (3,), 31, 33, HOST),
+        ((4,), (1,), 64, 145, OTHER_WIDTHS[0]),
+        ((3, 3, 3), (1, 1, 1), 16, 32, HOST),
+    ],
+)
+def test_winograd_serves_any_size_with_the_work_before_and_after_it(kernel, dilations, channels, maps, target):
+    rank = len(kernel)
+    pads = [(taps - 1) * step // 2 for taps, step in zip(kernel, dilations, strict=True)]
+    nodes = [
+        node("LeakyRelu", ["x"], ["l"]),
+        node("Conv", ["l", "w", "b"], ["c"], dilations=dilations, pads=pads + [pad + 1 for pad in pads]),
+        node("Relu", ["c"], ["y"]),
+    ]
+    sizes = [[200], [23, 31], [7, 8, 9]][rank - 1], [2] * rank, [5] * rank, [12, 13, 3][:rank]
+    feeds = [{"x": floats(2, channels, *size)} for size in sizes]
+    with lowered_steps() as programs:
+        weights = {"w": floats(maps, channels, *kernel), "b": floats(maps)}
+        check_nodes(nodes, *feeds, constants=weights, target=target, tolerance=3e-5)
+    assert kinds(programs[0])[0] == "Winograd"
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_winograd_hands_on_a_call_whose_infinities_it_would_spread(value, caplog):
+    finite = {"x": floats(1, 32, 20, 20)}
+    spoiled = {"x": finite["x"].copy()}
+    spoiled["x"][0, 3, 9, 9] = value
+    model = make_model([node("Conv", ["x", "w"], ["y"])], finite, constants={"w": floats(32, 32, 3, 3)})
+    session = ort_host.InferenceSession(model, providers=[JIT])
+    for feed in (spoiled, finite):
+        assert_same(session.run(None, feed)[0], run(model, feed)[0], 3e-5)
+    assert caplog.text.count("NaN or infinity") == 1
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("op_type", "weights", "strides"),
+    [("Conv", (1, 33, 3, 7), (1, 2)), ("Conv", (2, 33, 1, 1), (1, 1)), ("ConvTranspose", (33, 1, 2, 4), (2, 2))],
+)
+def test_few_maps_are_computed_along_the_rows(target, op_type, weights, strides):
+    nodes = [node(op_type, ["x", "w"], ["c"], strides=strides), node("Abs", ["c"], ["y"])]
+    feeds = [{"x": floats(2, 33, 4, width)} for width in (17, 9, 531)]
+    with lowered_steps() as programs:
+        check_nodes(nodes, *feeds, constants={"w": floats(*weights)}, target=target)
+    assert kinds(programs[0])[-1] == "Dots"
+
+
+def test_a_network_keeps_one_layout_and_one_program_for_all_widths():
+    nodes = [
+        node("Conv", ["x", "stem"], ["a"], strides=[2, 2], pads=[1] * 4),
+        node("HardSwish", ["a"], ["b"]),
+        node("Conv", ["b", "depthwise"], ["c"], group=8, pads=[2] * 4),
+        node("MaxPool", ["c"], ["d"], kernel_shape=[2, 2], strides=[2, 2]),
+        node("Conv", ["d", "pointwise"], ["e"]),
+        node("Add", ["e", "d"], ["f"]),
+        node("Resize", ["f", "", "scales"], ["g"]),
+        node("ConvTranspose", ["g", "head"], ["h"], strides=[2, 2]),
+        node("Sigmoid", ["h"], ["y"]),
+    ]
+    shapes = {"stem": (8, 3, 3, 3), "depthwise": (8, 1, 5, 5), "pointwise": (8, 8, 1, 1), "head": (8, 1, 2, 2)}
+    weights = {name: floats(*shape) / 4 for name, shape in shapes.items()} | {"scales": np.float32([1, 1, 2, 2])}
+    feeds = [{"x": floats(1, 3, 16, width)} for width in (40, 33, 64, 19, 301)]
+    with lowered_steps() as programs:
+        check_nodes(nodes, *feeds, constants=weights, target=HOST.with_vectors(8, 16))
+    assert [*map(kinds, programs)] == [["Border", "Map", "Product", "Stencil", "Stencil", "Product", "Map", "Dots"]]
+
+
 @pytest.mark.parametrize("seed", range(18))
 def test_a_pool_agrees_with_the_cpu_provider(seed):
     random = np.random.default_rng(seed)
@@ -106,3 +181,9 @@ def test_an_operator_reads_the_layout_that_a_convolution_leaves(last):
     nodes = [node("Conv", ["x", "w"], ["p"]), node("Relu", ["p"], ["c"]), last]
     weights = {"w": floats(12, 3, 1, 1), "a": abs(floats(12)), "b": floats(12)}
     check_nodes(nodes, {"x": floats(2, 3, 4, 6)}, {"x": floats(3, 3, 10, 18)}, constants=weights)
+
+
+@pytest.mark.parametrize(("activation", "parameters"), [("Relu", {}), ("Clip", {"activation_params": [-1.0, 0.5]})])
+def test_fused_conv_adds_and_activates(activation, parameters):
+    fused = node("FusedConv", ["x", "w", "b", "x"], ["y"], domain="com.microsoft", activation=activation, **parameters)
+    check_nodes([fused], {"x": floats(2, 9, 4, 5)}, constants={"w": floats(9, 9, 1, 1), "b": floats(9)})

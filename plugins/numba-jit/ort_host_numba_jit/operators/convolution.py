@@ -1,24 +1,18 @@
 """Conv and ConvTranspose, as products whose left operand is a view of overlapping windows."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import numpy as np
-
-from ort_host.sdk import Array, GraphViewer, InvalidArgument, Node, Window, transposed_windows, windows
+from ort_host.sdk import GraphViewer, InvalidArgument, Node, Window, transposed_windows, windows
 from ort_host_numba_jit.operators import elementwise
-from ort_host_numba_jit.operators.images import channels_last, empty_image, per_channel, split, with_channels_last
-from ort_host_numba_jit.operators.padding import padded
+from ort_host_numba_jit.operators.filters import apply_filters, by_group, contiguous, empty_maps, patches_of
+from ort_host_numba_jit.operators.images import per_channel, split, with_channels_last
 from ort_host_numba_jit.operators.pooling import slide
-from ort_host_numba_jit.operators.products import multiply
 from ort_host_numba_jit.operators.resizing import repeat
+from ort_host_numba_jit.operators.short_convolutions import cheapest_transforms, convolve_transformed
 from ort_host_numba_jit.rules import FLOAT32, MICROSOFT, lowers
-from ort_host_numba_jit.steps.product import Product
-from ort_host_numba_jit.steps.tiles import Tile
-from ort_host_numba_jit.tensors.formulas import Result
-from ort_host_numba_jit.tensors.sizes import Dim, ceil_div, maximum
+from ort_host_numba_jit.tensors.sizes import Dim, ceil_div, is_fixed
 from ort_host_numba_jit.tensors.views import View
 from ort_host_numba_jit.trace import Trace, Unsupported
 
@@ -31,11 +25,12 @@ def conv(t: Trace, x: View, w: View, bias: View | None = None, *, group: int = 1
         raise InvalidArgument(f"weights {list(w.shape)} in {group} groups do not fit an input of {x.shape[1]} channels")
     geometry = windows(x.shape[2:], kernel, t.node.attributes)
     if depth == 1 and group > 1:
-        y = _depthwise(t, x, w, geometry)
+        x = repeat(t, with_channels_last(t, x), [1, maps // group, *[1] * len(kernel)])
+        y = slide(t, x, geometry, contiguous(t, w.select(1, 0).move_to_end([0])))
+    elif group == 1 and (axes := cheapest_transforms(t, x, w, geometry)):
+        y = convolve_transformed(t, x, w, geometry, axes)
     else:
-        y = empty_image(t, x, maps, [window.output for window in geometry])
-        filters = split(w, [group, maps // group, depth, *kernel]).move_to_end([2, 1])
-        _multiply(t, _by_group(y, group), _patches(t, x, geometry, group), filters, 1)
+        y = _convolve(t, x, w, geometry, group)
     return t.apply("add", y, per_channel(bias, y)) if bias else y
 
 
@@ -47,63 +42,16 @@ def _with_fixed_channels(t: Trace, x: View, w: View) -> tuple[View, View]:
     return replace(x, shape=(x.shape[0], int(x.shape[1]), *x.shape[2:])), replace(w, shape=(*map(int, w.shape),))
 
 
-@dataclass(frozen=True)
-class _Contiguous:
-    def pack(self, array: Array) -> Array:
-        return np.ascontiguousarray(array)
-
-    def unpack(self, packed: Array, shape: Sequence[int]) -> Array:
-        return packed
-
-
-def _depthwise(t: Trace, x: View, w: View, geometry: Sequence[Window]) -> View:
-    x = repeat(t, with_channels_last(t, x), [1, w.shape[0] // x.shape[1], *[1] * len(geometry)])
-    taps = w.select(1, 0).move_to_end([0])
-    return slide(t, x, geometry, t.weights.packed(taps, _Contiguous()) if w.buffer.is_constant else t.copy(taps))
-
-
-def _by_group(image: View, groups: int) -> View:
-    """As [group, batch, positions..., channels]."""
-    batch, channels, *sizes = image.shape
-    return split(image, [batch, groups, channels // groups, *sizes]).transpose([1, 0, *range(3, image.rank + 1), 2])
-
-
-def _patches(t: Trace, x: View, geometry: Sequence[Window], groups: int) -> View:
-    """What each output reads, as [group, batch, outputs..., taps..., channels]."""
-    margins = {axis: (maximum(w.before, 0), maximum(w.after, 0)) for axis, w in enumerate(geometry, 2)}
-    bordered = padded(t, x, margins, channels_last(x.rank))
-    patches = _by_group(with_channels_last(t, bordered), groups)
-    for axis, window in enumerate(geometry, 2):
-        patches = patches.insert(patches.rank - 1, window.kernel, patches.strides[axis] * window.dilation)
-        patches = patches.slice(axis, maximum(-window.before, 0), window.output, window.stride)
-    return patches
-
-
-@dataclass(frozen=True)
-class _Filters:
-    """Packs [batch..., taps..., channels, maps] as matrices."""
-
-    tile: Tile
-    batch_axes: int
-
-    def pack(self, array: Array) -> Array:
-        return self.tile.pack(array.reshape(*array.shape[: self.batch_axes], -1, array.shape[-1]))
-
-    def unpack(self, packed: Array, shape: Sequence[int]) -> Array:
-        matrices = (*shape[: self.batch_axes], math.prod(shape[self.batch_axes : -1]), shape[-1])
-        return self.tile.unpack(packed, matrices).reshape(shape)
-
-
-def _multiply(t: Trace, out: View, patches: View, filters: View, batch_axes: int) -> None:
-    *depth, maps = filters.shape[batch_axes:]
-    if filters.buffer.is_constant and filters.size:
-        tile = Tile.for_columns(maps, t.target)
-        t.add(
-            Product(Result(out), patches, t.weights.packed(filters, _Filters(tile, batch_axes)), tile, True, batch_axes)
-        )
-    else:
-        matrices = t.reshape(filters, [*filters.shape[:batch_axes], math.prod(depth), maps])
-        multiply(t, out, patches, matrices, batch_axes)
+def _convolve(t: Trace, x: View, w: View, geometry: Sequence[Window], groups: int) -> View:
+    maps, depth, *kernel = w.shape
+    y = empty_maps(t, x, maps, groups, [window.output for window in geometry])
+    # A few planes, such as a picture's colours, are read faster where they are than they are transposed.
+    planar = 1 < x.shape[1] < t.target.lanes and not is_fixed(x.strides[1], 1)
+    patches, filters = patches_of(t, x, geometry, groups, planar), split(w, [groups, maps // groups, depth, *kernel])
+    if planar:
+        patches = patches.move_to_end(range(x.rank, patches.rank - 1))
+    apply_filters(t, by_group(y, groups), patches, filters.move_to_end([1] if planar else [2, 1]), 1)
+    return y
 
 
 def _strided_or_dilated(node: Node, graph: GraphViewer) -> str | None:
@@ -120,11 +68,11 @@ def conv_transpose(t: Trace, x: View, w: View, bias: View | None = None, *, grou
         raise InvalidArgument(f"weights {list(w.shape)} in {group} groups do not fit {x.shape[1]} input channels")
     geometry = transposed_windows(x.shape[2:], kernel, t.node.attributes)
     plain = [_plain_window(window, size) for window, size in zip(geometry, x.shape[2:], strict=True)]
-    y = empty_image(t, x, maps * group, [own.output * w.stride for own, w in zip(plain, geometry, strict=True)])
+    y = empty_maps(t, x, maps * group, group, [own.output * w.stride for own, w in zip(plain, geometry, strict=True)])
     filters = split(w, [group, channels // group, maps, *kernel]).move_to_end([1, 2])
-    operands = _by_group(y, group), _patches(t, x, plain, group), filters
+    operands = by_group(y, group), patches_of(t, x, plain, group), filters
     for phases in itertools.product(*map(_phases, geometry)):
-        _multiply(t, *_for_phases(*operands, geometry, phases), 1 + len(geometry))
+        apply_filters(t, *_for_phases(*operands, geometry, phases), 1 + len(geometry))
     y = t.apply("add", y, per_channel(bias, y)) if bias else y
     for axis, window in enumerate(geometry, 2):
         y = y.slice(axis, int(window.before) % window.stride, window.output)
@@ -135,8 +83,8 @@ def _plain_window(window: Window, size: Dim) -> Window:
     """The window of the phases that have the most taps."""
     taps = ceil_div(window.kernel, window.stride)
     skipped, cropped = divmod(int(window.before), window.stride)
-    count, reach = ceil_div(cropped + window.output, window.stride), (taps - 1) * window.dilation
-    return Window(taps, 1, window.dilation, reach - skipped, skipped + count - size, count)
+    added = ceil_div(cropped + window.output - size * window.stride, window.stride)
+    return Window(taps, 1, window.dilation, (taps - 1) * window.dilation - skipped, skipped + added, size + added)
 
 
 def _phases(window: Window) -> list[range]:
@@ -162,15 +110,16 @@ def _for_phases(
     return out, patches, filters
 
 
-_ACTIVATIONS: dict[str, Callable[..., View]] = {
-    "": lambda t, x: x,
-    "Clip": lambda t, x, low=None, high=None: elementwise.clip(t, x, min=low, max=high),
-    "HardSigmoid": lambda t, x, alpha=0.2, beta=0.5: elementwise.hard_sigmoid(t, x, alpha=alpha, beta=beta),
-    "HardSwish": elementwise.hard_swish,
-    "LeakyRelu": lambda t, x, alpha=0.01: elementwise.leaky_relu(t, x, alpha=alpha),
-    "Relu": elementwise.relu,
-    "Sigmoid": lambda t, x: t.apply("sigmoid", x),
-    "Tanh": lambda t, x: t.apply("tanh", x),
+# Each activation, and the parameters that it takes with their defaults.
+_ACTIVATIONS: dict[str, tuple[Callable[..., View], dict[str, float | None]]] = {
+    "": (lambda t, x: x, {}),
+    "Clip": (elementwise.clip, {"min": None, "max": None}),
+    "HardSigmoid": (elementwise.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
+    "HardSwish": (elementwise.hard_swish, {}),
+    "LeakyRelu": (elementwise.leaky_relu, {"alpha": 0.01}),
+    "Relu": (elementwise.relu, {}),
+    "Sigmoid": (lambda t, x: t.apply("sigmoid", x), {}),
+    "Tanh": (lambda t, x: t.apply("tanh", x), {}),
 }
 
 
@@ -193,4 +142,5 @@ def fused_conv(
 ) -> View:
     y = conv(t, x, w, bias, group=group)
     y = t.apply("add", y, addend.broadcast(y.shape)) if addend else y
-    return _ACTIVATIONS[activation](t, y, *activation_params)
+    activate, defaults = _ACTIVATIONS[activation]
+    return activate(t, y, **defaults | dict(zip(defaults, activation_params, strict=False)))

@@ -9,14 +9,16 @@ import numpy as np
 from ort_host.sdk import InvalidArgument, Window, windows
 from ort_host_numba_jit.operators.images import empty_image, with_channels_last
 from ort_host_numba_jit.operators.normalization import only_first_output
-from ort_host_numba_jit.operators.reductions import mean, reduce
+from ort_host_numba_jit.operators.reductions import reduce
 from ort_host_numba_jit.rules import FLOATS, NUMBERS, lowers
 from ort_host_numba_jit.steps.stencil import Stencil
 from ort_host_numba_jit.tensors.formulas import Result
-from ort_host_numba_jit.tensors.sizes import is_fixed
+from ort_host_numba_jit.tensors.sizes import hint, is_fixed
 from ort_host_numba_jit.tensors.views import View
 from ort_host_numba_jit.trace import Trace
 from ort_host_numba_jit.weights import constant_view
+
+_ROW_BY_ROW_FROM = 1 << 17  # A large image is first pooled along its rows, which threads can share.
 
 
 def slide(
@@ -55,15 +57,17 @@ def average_pool(t: Trace, x: View, *, kernel_shape: Sequence[int], count_includ
 
 @lowers("GlobalAveragePool", dtypes=FLOATS)
 def global_average_pool(t: Trace, x: View) -> View:
-    return mean(t, x, _spatial_axes(x))
+    return t.apply("divide", _pool_globally("add", t, x), math.prod(x.shape[2:]))
 
 
 @lowers("GlobalMaxPool", dtypes=FLOATS)
 def global_max_pool(t: Trace, x: View) -> View:
-    return reduce("maximum", t, x, _spatial_axes(x))
+    return _pool_globally("maximum", t, x)
 
 
-def _spatial_axes(x: View) -> Sequence[int]:
+def _pool_globally(operation: str, t: Trace, x: View) -> View:
     if x.rank < 2:
         raise InvalidArgument(f"the input needs a batch and a channel axis, but has shape {list(x.shape)}")
-    return range(2, x.rank)
+    if x.rank > 3 and hint(math.prod(x.shape[1:])) >= _ROW_BY_ROW_FROM:
+        x = reduce(operation, t, x, range(3, x.rank))
+    return reduce(operation, t, x, range(2, x.rank))

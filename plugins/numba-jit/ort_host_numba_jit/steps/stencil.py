@@ -1,6 +1,8 @@
 """Pools and depthwise convolutions, in which each channel is combined only with itself."""
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -8,6 +10,7 @@ from typing import Any
 
 from ort_host.sdk import Window
 from ort_host_numba_jit.native import Builder, Pointer, Value, Variable
+from ort_host_numba_jit.native.builder import CACHE_LINE
 from ort_host_numba_jit.steps.loops import Span, sweep, unravel, write_row
 from ort_host_numba_jit.steps.operations import OPERATIONS
 from ort_host_numba_jit.steps.step import FusingStep
@@ -62,6 +65,7 @@ class Stencil(FusingStep):
         with k.loop(part * length, minimum((part + 1) * length, width), self._pixels) as first:
 
             def combine(span: Span) -> None:
+                self._prefetch(k, [*index, first + self._pixels], span)
                 for pixel, total in enumerate(self._tile(k, [*index, first], span)):
                     (totals + pixel * pitch + span.column).store(total.value)
 
@@ -69,6 +73,22 @@ class Stencil(FusingStep):
             with k.loop(minimum(width - first, self._pixels)) as pixel:
                 row = totals + pixel * pitch
                 write_row(k, self.result, [*index, first + pixel], 0, channels, lambda span: span.load(row))
+
+    def _prefetch(self, k: Builder, index: Sequence[Dim], span: Span) -> None:
+        """Fetches a span's share of what a tile will be the first to touch, if it is dense."""
+        batch, *outputs = index
+        places = [
+            o * w.stride - w.before + (w.kernel - 1) * w.dilation for o, w in zip(outputs, self.windows, strict=True)
+        ]
+        runs = [(self.result.out.at(index), self._pixels)]
+        for back in itertools.product(
+            *(range(min(window.stride, window.kernel, 2)) for window in self.windows[:-1]), [0]
+        ):
+            start = self.source.at([batch, *map(operator.sub, places, back)])
+            runs.append((start, self._pixels * min(self.windows[-1].stride, 2)))
+        for start, pixels in runs:
+            for offset in range(0, pixels * span.lanes, CACHE_LINE // start.dtype.itemsize):
+                k.prefetch(start + span.column * pixels + offset)
 
     def _tile(self, k: Builder, index: Sequence[Dim], span: Span) -> list[Variable[Any]]:
         start = k.constant(self.neutral, self.source.dtype, span.lanes)

@@ -1,0 +1,101 @@
+"""The product of a view of overlapping windows with a bank of filters."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ort_host.sdk import Array, Window
+from ort_host_numba_jit.operators.images import channels_last, split, with_channels_last
+from ort_host_numba_jit.operators.padding import padded
+from ort_host_numba_jit.operators.products import multiply
+from ort_host_numba_jit.steps.dots import Dots
+from ort_host_numba_jit.steps.product import Product
+from ort_host_numba_jit.steps.tiles import Tile
+from ort_host_numba_jit.tensors.formulas import Result
+from ort_host_numba_jit.tensors.sizes import Dim, is_fixed, maximum
+from ort_host_numba_jit.tensors.views import View
+from ort_host_numba_jit.trace import Trace
+from ort_host_numba_jit.weights import constant_view
+
+
+def by_group(image: View, groups: int) -> View:
+    """As [group, batch, positions..., channels]."""
+    batch, channels, *sizes = image.shape
+    return split(image, [batch, groups, channels // groups, *sizes]).transpose([1, 0, *range(3, image.rank + 1), 2])
+
+
+def patches_of(t: Trace, x: View, geometry: Sequence[Window], groups: int, planar: bool = False) -> View:
+    """What each output reads, as [group, batch, outputs..., taps..., channels]. If `planar`, `x` keeps its layout."""
+    margins = {axis: (maximum(w.before, 0), maximum(w.after, 0)) for axis, w in enumerate(geometry, 2)}
+    x = padded(t, x, margins, None if planar else channels_last(x.rank))
+    patches = by_group(x if planar else with_channels_last(t, x), groups)
+    for axis, window in enumerate(geometry, 2):
+        patches = patches.insert(patches.rank - 1, window.kernel, patches.strides[axis] * window.dilation)
+        patches = patches.slice(axis, maximum(-window.before, 0), window.output, window.stride)
+    return patches
+
+
+def empty_maps(t: Trace, x: View, maps: int, groups: int, sizes: Sequence[Dim]) -> View:
+    """The output of a convolution. Maps that would leave most of a vector empty get a plane each."""
+    is_narrow = groups == 1 and 2 * maps <= t.target.lanes <= x.shape[1]
+    return t.empty(x.dtype, [x.shape[0], maps, *sizes], None if is_narrow else channels_last(x.rank))
+
+
+def contiguous(t: Trace, weights: View) -> View:
+    if weights.buffer.is_constant:
+        return constant_view(t.weights.derived(weights, np.ascontiguousarray))
+    return t.copy(weights)
+
+
+def apply_filters(t: Trace, out: View, patches: View, filters: View, batch_axes: int) -> None:
+    """Fills `out` as `Product` describes. `filters` is [batch..., depth..., maps]."""
+    *depth, maps = filters.shape[batch_axes:]
+    if filters.size == 0:
+        t.assign(out, 0)
+    elif _is_planar(t, out, patches):
+        _add_dots(t, out, patches, filters, batch_axes)
+    elif filters.buffer.is_constant:
+        tile = Tile.for_columns(maps, t.target)
+        panels = t.weights.packed(filters, _Panels(tile, batch_axes))
+        t.add(Product(Result(out), patches, panels, tile, True, batch_axes))
+    else:
+        matrices = t.reshape(filters, [*filters.shape[:batch_axes], math.prod(depth), maps])
+        multiply(t, out, patches, matrices, batch_axes)
+
+
+def _is_planar(t: Trace, out: View, patches: View) -> bool:
+    has_planes = out.shape[-1] == 1 or not is_fixed(out.strides[-1], 1)
+    return has_planes and is_fixed(patches.strides[-1], 1) and patches.shape[-1] >= t.target.lanes
+
+
+def _add_dots(t: Trace, out: View, patches: View, filters: View, batch_axes: int) -> None:
+    maps, rows, last = out.rank - 1, out.rank - 2, batch_axes - 1
+    left = patches.insert(maps, out.shape[maps])
+    right = contiguous(t, filters.move_to_end(range(batch_axes, filters.rank - 1)))
+    for size in reversed(out.shape[batch_axes:maps]):
+        right = right.insert(batch_axes, size)
+    # The phases of a transposed convolution alternate along the rows, and so are the columns of one product.
+    is_dense = is_fixed(out.strides[last], 1) and is_fixed(out.strides[rows], out.shape[last])
+    columns = [last] if is_dense and is_fixed(left.strides[last], 0) else []
+    outer = [*(axis for axis in out.order if axis not in (maps, rows, *columns)), maps]
+    depth, result = range(out.rank, left.rank), out.transpose([*outer, rows, *columns])
+    result = split(result, [*result.shape[: len(outer)], math.prod(result.shape[len(outer) :])])
+    right = right.transpose([*outer, *columns, *depth])
+    t.add(Dots(Result(result), left.transpose([*outer, rows, *depth]), right if columns else right.insert(len(outer))))
+
+
+@dataclass(frozen=True)
+class _Panels:
+    """Packs [batch..., depth..., maps] as matrices."""
+
+    tile: Tile
+    batch_axes: int
+
+    def pack(self, array: Array) -> Array:
+        return self.tile.pack(array.reshape(*array.shape[: self.batch_axes], -1, array.shape[-1]))
+
+    def unpack(self, packed: Array, shape: Sequence[int]) -> Array:
+        matrices = (*shape[: self.batch_axes], math.prod(shape[self.batch_axes : -1]), shape[-1])
+        return self.tile.unpack(packed, matrices).reshape(shape)
