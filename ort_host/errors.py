@@ -1,14 +1,22 @@
 """The exceptions that ort-host raises, named as onnxruntime names them."""
 
 __all__ = [
+    "DeviceReset",
     "EPFail",
+    "EngineError",
     "Error",
     "Fail",
     "InvalidArgument",
     "InvalidGraph",
     "InvalidProtobuf",
+    "ModelLoadCanceled",
+    "ModelLoaded",
+    "ModelRequiresCompilation",
+    "NoModel",
     "NoSuchFile",
+    "NotFound",
     "NotImplemented",
+    "RuntimeException",
 ]
 
 
@@ -42,3 +50,28 @@ class NotImplemented(Error):
 
 class EPFail(Fail):
     """A plugin broke the provider contract."""
+
+
+# ort-host raises none of these, but programs name them in their `except` clauses.
+class DeviceReset(Error): ...
+
+
+class EngineError(Error): ...
+
+
+class ModelLoadCanceled(Error): ...
+
+
+class ModelLoaded(Error): ...
+
+
+class ModelRequiresCompilation(Error): ...
+
+
+class NoModel(Error): ...
+
+
+class NotFound(Error): ...
+
+
+class RuntimeException(Error): ...

@@ -51,6 +51,10 @@ class Step:
         if only is not None and only.device == CPU and only.type.kind == "tensor":
             self.plain_dtype, self.plain_slot = only.type.dtype, only.slot
 
+    @property
+    def subject(self) -> str:
+        return f"the partition '{self.node.name}'" if self.is_compiled else str(self.node)
+
 
 class Plan:
     """A function from a graph's inputs to its outputs. `arguments` maps each argument's position to its slot."""
@@ -75,7 +79,7 @@ class Plan:
             try:
                 result = step.compute(*step.gather(values))
             except Exception as error:
-                raise blame(step.node, step.provider, error) from error
+                raise blame(step.subject, step.provider, error) from error
             if type(result) is np.ndarray and result.dtype is step.plain_dtype:
                 values[step.plain_slot] = result
             else:
@@ -147,9 +151,9 @@ def _fault(step: Step, what: str) -> errors.Error:
     return step.provider.fault("kernel_registry", f"has a kernel for {step.node} that {what}")
 
 
-def blame(node: Node, provider: ProviderHooks | None, error: Exception) -> errors.Error:
-    """One of our exceptions for an error in a kernel, naming the node."""
-    where = f"{node} on {provider.type}" if provider else f"{node}"
+def blame(subject: Node | str, provider: ProviderHooks | None, error: Exception) -> errors.Error:
+    """One of our exceptions for an error in a kernel, naming the node or the partition."""
+    where = f"{subject} on {provider.type}" if provider else f"{subject}"
     if isinstance(error, errors.Error):
         # A plugin's own subclass may take other arguments than a message.
         ours = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)

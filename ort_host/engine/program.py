@@ -14,7 +14,7 @@ from ort_host.engine.placement import Copy
 from ort_host.engine.planner import Located, Planner
 from ort_host.engine.providers import ProviderHooks
 from ort_host.engine.runtime import Runtime
-from ort_host.errors import Error, InvalidArgument
+from ort_host.errors import Error, Fail, InvalidArgument
 from ort_host.graph.caching import cached_property
 from ort_host.graph.inference import infer_types
 from ort_host.graph.rewrites import optimize
@@ -24,6 +24,7 @@ from ort_host.sdk._memory import device_of
 from ort_host.sdk._transfers import COMPUTE_QUEUE, DOWNLOAD_QUEUE
 
 SHRINK_ARENAS = "memory.enable_memory_arena_shrinkage"
+CLOSED = "the session is closed"
 
 Target: TypeAlias = Device | Tensor
 """Where an output goes: onto a device, or into a tensor."""
@@ -57,6 +58,8 @@ class Program:
         self.homes = dict(reversed(self._results))
         self.transfers = runtime.transfers
         self._graph, self._placement, self._runtime = graph, placement, runtime
+        self._runs: set[Run] = set()
+        self._is_closed = False
         self._input_names = [name for name, _ in self.inputs]
         self._result_names = [name for name, _ in self._results]
         self._has_devices = bool(self.transfers.devices)
@@ -84,13 +87,25 @@ class Program:
         token = CURRENT_RUN.set(run)
         start = perf_counter_ns() if run.profiler else 0
         try:
+            self._runs.add(run)
+            if self._is_closed:
+                raise Fail(CLOSED)
             if self._waited_for or self._observers or run.settings is not None:
                 return self._run_with_hooks(feeds, names, run, targets)
             return self._compute(feeds, names, targets)
         finally:
             CURRENT_RUN.reset(token)
+            self._runs.discard(run)
+            if self._is_closed:
+                self.close()
             if run.profiler:
                 run.profiler.record("model_run", "Session", start, perf_counter_ns(), {})
+
+    def close(self) -> None:
+        """Refuses further runs. The providers' states are released now, or by the last run in progress."""
+        self._is_closed = True
+        if not self._runs:
+            self._runtime.close()
 
     def _run_with_hooks(
         self, feeds: dict[str, Any], names: Sequence[str], run: Run, targets: Sequence[Target] | None

@@ -2,8 +2,8 @@
 
 import mmap
 import tempfile
-from collections.abc import Sequence
-from io import BufferedIOBase
+from collections.abc import Mapping, Sequence
+from io import BufferedIOBase, BytesIO
 from pathlib import Path
 
 import numpy as np
@@ -19,16 +19,29 @@ _COPY_STEP = 16 << 20
 
 
 class ExternalData:
-    """Data is looked for in each of `folders`, and must lie under one of them once links are followed."""
+    """Data is looked for in each of `folders`, and must lie under one of them once links are followed.
 
-    def __init__(self, folders: Sequence[Path] = ()) -> None:
+    `in_memory` has contents that take the place of files, by location.
+    """
+
+    def __init__(self, folders: Sequence[Path] = (), in_memory: Mapping[str, bytes] | None = None) -> None:
         self._folders = folders
+        self._in_memory = in_memory or {}
         self._paths: dict[str, Path] = {}
         self._mappings: dict[tuple[Path, int], Array] = {}
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that have been read."""
+        return list(self._paths.values())
 
     def read(self, tensor: str, location: str, offset: int, size: int, alignment: int) -> Array:
         """Read-only bytes, at an address that is a multiple of `alignment`."""
         subject = f"tensor '{tensor}' is stored in '{location}'"
+        if location in self._in_memory:
+            contents = BytesIO(self._in_memory[location])
+            _check_extent(subject, contents, offset, size)
+            return read_bytes(contents, offset, size)
         try:
             if location not in self._paths:
                 self._paths[location] = self._locate(subject, location)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from ort_host.errors import Fail, InvalidGraph
@@ -104,6 +105,8 @@ class Model:
     schemas: Schemas
     path: str | None = None
     fingerprint: int = 0
+    data_files: Sequence[Path] = ()
+    input_denotations: dict[str, Sequence[str]] = field(default_factory=dict)
     types: dict[str, ValueType] = field(default_factory=dict)
     declared_types: dict[str, ValueType] = field(default_factory=dict)
     input_defaults: Constants = field(default_factory=Constants)

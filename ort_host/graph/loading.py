@@ -5,6 +5,7 @@ import io
 import mmap
 import os
 import stat
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -22,6 +23,7 @@ from ort_host.graph.limits import check_expansion, too_deep
 from ort_host.graph.reader import GraphReader, read_opsets
 from ort_host.graph.schemas import Schemas
 from ort_host.graph.tensors import TensorReader
+from ort_host.graph.types import Array
 from ort_host.graph.wire import strip_weights
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto
@@ -40,31 +42,37 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-def load(source: ModelSource, schemas: Schemas, data_folder: str | None = None) -> tuple[Graph, ModelMetadata]:
+def load(
+    source: ModelSource,
+    schemas: Schemas,
+    data_folder: str | None = None,
+    initializers: Mapping[str, Array] | None = None,
+    data_files: Mapping[str, bytes] | None = None,
+) -> tuple[Graph, ModelMetadata]:
     """The model's top graph, without inferred types. Nothing in it refers to the model file afterwards.
 
-    External data lies in `data_folder`, or else beside the model file.
+    External data is in `data_files`, or lies in `data_folder`, or else beside the model file. `initializers` take
+    the place of the model's own.
     """
     folders = [Path(data_folder)] if data_folder else []
     if isinstance(source, ModelProto):
-        return _read(source, schemas, TensorReader(None, ExternalData(folders)), None)
+        return _read(source, schemas, TensorReader(None, ExternalData(folders, data_files), initializers), None)
     if isinstance(source, bytes | bytearray | memoryview):
         data = bytes(source)
-        return _read(
-            _parse(data, "the given model"), schemas, TensorReader(io.BytesIO(data), ExternalData(folders)), None
-        )
+        tensors = TensorReader(io.BytesIO(data), ExternalData(folders, data_files), initializers)
+        return _read(_parse(data, "the given model"), schemas, tensors, None)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     path = Path(source)
     with _open(path) as file:
-        external = ExternalData(folders or [path.parent, path.resolve().parent])
+        external = ExternalData(folders or [path.parent, path.resolve().parent], data_files)
         status = os.fstat(file.fileno())
         if not (stat.S_ISREG(status.st_mode) and status.st_size):
             data = file.read()
-            return _read(_parse(data, str(path)), schemas, TensorReader(io.BytesIO(data), external), path)
+            return _read(_parse(data, str(path)), schemas, TensorReader(io.BytesIO(data), external, initializers), path)
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
             proto = _parse(mapped, str(path))
-        return _read(proto, schemas, TensorReader(file, external), path)
+        return _read(proto, schemas, TensorReader(file, external, initializers), path)
 
 
 def _open(path: Path) -> io.BufferedReader:
@@ -110,6 +118,11 @@ def _read(proto: ModelProto, schemas: Schemas, tensors: TensorReader, path: Path
     model = Model(read_opsets(proto.opset_import), proto.ir_version, schemas, location, _fingerprint(proto, location))
     graph = GraphReader(model, Constants(), tensors, proto.functions).read(proto.graph)
     model.checked_inputs.update(name for name in graph.inputs if name not in model.input_defaults)
+    model.data_files = tensors.external.files
+    for value in proto.graph.input:
+        denotations = [as_text(dimension.denotation) for dimension in value.type.tensor_type.shape.dim]
+        if any(denotations) and value.name in graph.inputs:
+            model.input_denotations[value.name] = denotations
     return graph, _metadata(proto)
 
 

@@ -93,7 +93,7 @@ class GraphReader:
 
     def _initializers(self, proto: GraphProto) -> dict[str, Array]:
         if id(proto) not in self._decoded:
-            arrays = {tensor.name: self._tensors.dense(tensor) for tensor in proto.initializer}
+            arrays = {tensor.name: self._tensors.initializer(tensor) for tensor in proto.initializer}
             arrays |= {tensor.values.name: self._tensors.sparse(tensor) for tensor in proto.sparse_initializer}
             self._decoded[id(proto)] = proto, arrays
         return dict(self._decoded[id(proto)][1])

@@ -1,12 +1,13 @@
 """From `TensorProto` to arrays, wherever the bytes are. Sizes are checked before anything is allocated."""
 
 import math
+from collections.abc import Mapping
 from io import BufferedIOBase
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
-from ort_host.errors import InvalidGraph
+from ort_host.errors import InvalidArgument, InvalidGraph
 from ort_host.graph.attributes import as_text
 from ort_host.graph.external_data import ExternalData, read_bytes
 from ort_host.graph.types import Array, numpy_dtype
@@ -27,12 +28,29 @@ _PACKED_BITS: dict[int, int] = {
 
 
 class TensorReader:
-    """Reads the tensors of one model, whose own bytes are in `source`."""
+    """Reads the tensors of one model, whose own bytes are in `source`. `given` replaces initializers by name."""
 
-    def __init__(self, source: BufferedIOBase | None = None, external: ExternalData | None = None) -> None:
+    def __init__(
+        self,
+        source: BufferedIOBase | None = None,
+        external: ExternalData | None = None,
+        given: Mapping[str, Array] | None = None,
+    ) -> None:
+        self._given = given or {}
         self._source = source
-        self._external = external or ExternalData()
+        self.external = external or ExternalData()
         self._sparse_bytes = 0
+
+    def initializer(self, proto: TensorProto) -> Array:
+        if proto.name not in self._given:
+            return self.dense(proto)
+        array, dtype = self._given[proto.name], numpy_dtype(proto.data_type)
+        if array.dtype != dtype or list(array.shape) != list(proto.dims):
+            raise InvalidArgument(
+                f"the initializer '{proto.name}' is {dtype} {list(proto.dims)}, "
+                f"so {array.dtype} {list(array.shape)} cannot replace it"
+            )
+        return array
 
     def dense(self, proto: TensorProto) -> Array:
         try:
@@ -83,7 +101,7 @@ class TensorReader:
         place = {entry.key: as_text(entry.value) for entry in proto.external_data}
         if proto.data_location == TensorProto.EXTERNAL:
             _check_length(int(place.get("length", size)), size)
-            return self._external.read(
+            return self.external.read(
                 proto.name, place.get("location", ""), int(place.get("offset", 0)), size, alignment
             )
         if SPAN_KEY in place:

@@ -1,16 +1,22 @@
 """Settings for a session and for a run."""
 
+import copy
+import os
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from enum import IntEnum
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import numpy.typing as npt
 
+from ort_host import errors
 from ort_host.errors import InvalidArgument
-from ort_host.sdk import CPU_PROVIDER, KernelRegistry, OperatorSchema, ValueType
+from ort_host.sdk import CPU_PROVIDER, Array, KernelRegistry, Node, OperatorSchema, ValueType
+from ort_host.session.config import check_config_entry
+from ort_host.session.values import OrtValue, checked_shape
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -21,25 +27,94 @@ class GraphOptimizationLevel(IntEnum):
     ORT_ENABLE_ALL = 99
 
 
-@dataclass(slots=True, kw_only=True)
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
 class SessionOptions:
     """Read once, when a session is created. A thread count of 0 means as many as this process may use."""
 
     intra_op_num_threads: int = 0
-    inter_op_num_threads: int = 0
     log_severity_level: int = -1
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     enable_profiling: bool = False
-    profile_file_prefix: str = "onnxruntime_profile_"
+    profile_file_prefix: str | os.PathLike[str] = "onnxruntime_profile_"
+    optimized_model_filepath: str | os.PathLike[str] = ""
+
+    # These tune onnxruntime's own machinery, and have no effect.
+    inter_op_num_threads: int = 0
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    log_verbosity_level: int = 0
+    logid: str = ""
+
     _config: dict[str, str] = field(default_factory=dict, init=False)
     _tools: list[object] = field(default_factory=list, init=False)
     _registries: list[KernelRegistry] = field(default_factory=list, init=False)
+    _providers: list[tuple[str, Mapping[str, Any]]] = field(default_factory=list, init=False)
+    _named_sizes: dict[str, int] = field(default_factory=dict, init=False)
+    _denoted_sizes: dict[str, int] = field(default_factory=dict, init=False)
+    _initializers: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
+    _external_initializers: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
+    _data_files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
+        check_config_entry(key, value)
         self._config[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
         return _entry(self._config, key)
+
+    def add_provider(self, provider_name: str, provider_options: Mapping[str, Any]) -> None:
+        """Appends to the list for sessions that are given no `providers`."""
+        self._providers.append((provider_name, dict(provider_options)))
+
+    def has_providers(self) -> bool:
+        return bool(self._providers)
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """Fixes the dimensions with this name, so that a feed of another size is refused."""
+        self._named_sizes[name] = checked_shape([size])[0]
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        """Fixes the inputs' dimensions with this denotation, such as `DATA_BATCH`."""
+        self._denoted_sizes[denotation.upper()] = checked_shape([size])[0]
+
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        """Replaces the initializer of this name, if the model has one. The memory is shared, and must not change."""
+        self._initializers[name] = np.require(value, requirements=["ALIGNED", "C_CONTIGUOUS"])
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        """Replaces these initializers with copies of the values. Their external data need not exist."""
+        _check_lengths(names, values)
+        for name, value in zip(names, values, strict=True):
+            self._external_initializers[name] = np.asarray(value).copy()
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        """Gives the contents of external data files, by the names that the model has for them."""
+        _check_lengths(names, buffers, lengths)
+        for name, buffer, length in zip(names, buffers, lengths, strict=True):
+            self._data_files[name] = bytes(memoryview(buffer).cast("B")[:length])
+
+    def register_custom_ops_library(self, library: str) -> NoReturn:
+        raise errors.NotImplemented(
+            f"ort-host cannot load the operator library {library}. Give its operators to add_custom_operator."
+        )
 
     def add_tool(self, tool: object) -> None:
         """Uses an object with hooks as a tool plugin, without packaging it."""
@@ -68,9 +143,17 @@ class SessionOptions:
         domain = "" if domain == "ai.onnx" else domain
         registry = KernelRegistry(CPU_PROVIDER)
         # It may keep state or draw random numbers, so it is never folded or merged.
-        registry.define(OperatorSchema(op_type, domain, infer=lambda node, inputs: types, deterministic=False))
+        registry.define(OperatorSchema(op_type, domain, infer=partial(_fixed_types, types), deterministic=False))
         registry.op(op_type, since=1, until=sys.maxsize, domain=domain)(function)
         self.add_kernel_registry(registry)
+
+    def _copy(self) -> Self:
+        """Options that later changes to these do not reach."""
+        twin = copy.copy(self)
+        for setting in fields(self):
+            if isinstance(value := getattr(self, setting.name), list | dict):
+                setattr(twin, setting.name, value.copy())
+        return twin
 
 
 @dataclass(slots=True, kw_only=True)
@@ -80,11 +163,29 @@ class RunOptions:
     terminate: bool = False
     config: dict[str, str] = field(default_factory=dict, init=False)
 
+    # These have no effect.
+    only_execute_path_to_fetches: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+
     def add_run_config_entry(self, key: str, value: str) -> None:
         self.config[key] = value
 
     def get_run_config_entry(self, key: str) -> str:
         return _entry(self.config, key)
+
+    def add_active_adapter(self, adapter: object) -> NoReturn:
+        raise errors.NotImplemented("ort-host has no LoRA adapters. Put the adapter's weights in the feed.")
+
+
+def _fixed_types(types: Sequence[ValueType], node: Node, inputs: Sequence[ValueType]) -> Sequence[ValueType]:
+    return types
+
+
+def _check_lengths(names: Sequence[str], *lists: Sequence[object]) -> None:
+    if any(len(values) != len(names) for values in lists):
+        raise InvalidArgument(f"each of the {len(names)} names needs one entry in every list")
 
 
 def _entry(config: dict[str, str], key: str) -> str:

@@ -29,10 +29,14 @@ def read_requests(
     if provider_options and len(provider_options) != len(choices):
         raise InvalidArgument("'providers' and 'provider_options' must have the same length")
     requests = list(map(_request, choices, provider_options or [{}] * len(choices)))
-    if names := [name.strip() for name in os.environ.get("ORT_HOST_PROVIDERS", "").split(",") if name.strip()]:
+    if names := forced_providers():
         given = {type_of(request): request for request in requests}
         return [given.get(name, (name, {})) for name in names]
     return requests
+
+
+def forced_providers() -> list[str]:
+    return [name.strip() for name in os.environ.get("ORT_HOST_PROVIDERS", "").split(",") if name.strip()]
 
 
 def create_providers(requests: Sequence[Request], *, hint: bool) -> list[ExecutionProvider]:
@@ -77,7 +81,7 @@ def _create(choice: str, options: ProviderOptions) -> ExecutionProvider | None:
         return installed.create(options)
     reason = installed.unavailable_reason if installed else "it is not installed"
     available = ", ".join(available_providers()) or "none"
-    warnings.warn(f"the provider '{choice}' is left out: {reason}. Available: {available}", stacklevel=5)
+    warnings.warn(f"the provider '{choice}' is left out: {reason}. Available: {available}", stacklevel=7)
     return None
 
 

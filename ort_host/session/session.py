@@ -1,43 +1,39 @@
 """A model that is ready to run."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn, Self
 
 import numpy.typing as npt
 
 from ort_host.engine.assignments import Assignment
-from ort_host.engine.discovery import installed_tools
 from ort_host.engine.profiler import Trace
-from ort_host.engine.program import Program, rewrite
-from ort_host.engine.providers import ExecutionProviders
-from ort_host.engine.runtime import DISABLE_FALLBACK, Runtime
-from ort_host.errors import Fail, InvalidArgument
-from ort_host.graph.loading import ModelMetadata, ModelSource, load
-from ort_host.sdk import CPU_PROVIDER, AllocatorStats, MemoryInfo, Run, default_thread_count
+from ort_host.engine.program import CLOSED, Program
+from ort_host.engine.runtime import Runtime
+from ort_host.errors import Fail
+from ort_host.graph.loading import ModelMetadata, ModelSource
+from ort_host.sdk import AllocatorStats, MemoryInfo, Run
 from ort_host.sdk._memory import device_of
+from ort_host.session.background import Callback
 from ort_host.session.binding import IOBinding
-from ort_host.session.logs import session_logger
+from ort_host.session.loaded import LoadedModel
+from ort_host.session.logs import LOGGER
 from ort_host.session.options import RunOptions, SessionOptions
-from ort_host.session.selection import (
-    ProviderChoice,
-    ProviderOptions,
-    Request,
-    create_providers,
-    read_requests,
-    type_of,
-)
-from ort_host.session.shared_allocators import shared_allocators
+from ort_host.session.pickling import Recipe
+from ort_host.session.selection import ProviderChoice, ProviderOptions, Request, read_requests, type_of
 from ort_host.session.signature import NodeArg, Signature
-from ort_host.session.values import OrtValue, empty_value, named_device, offer_devices
-
-DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+from ort_host.session.values import OrtValue, empty_value, named_device
 
 
 class InferenceSession:
     """Loads a model from a path, bytes or an `onnx.ModelProto`, and splits it among the providers.
 
     `providers` is in priority order, and the cpu provider is appended. Without it the installed defaults are used.
+    onnxruntime's further keywords, such as `disabled_optimizers`, have no effect.
     """
+
+    _loaded: LoadedModel | None = None
+    _trace: Trace | None = None
 
     def __init__(
         self,
@@ -45,37 +41,41 @@ class InferenceSession:
         sess_options: SessionOptions | None = None,
         providers: str | Sequence[ProviderChoice] | None = None,
         provider_options: Sequence[ProviderOptions] | None = None,
+        **kwargs: object,
     ) -> None:
-        self._options = sess_options or SessionOptions()
-        self._trace = Trace(self._options.profile_file_prefix) if self._options.enable_profiling else None
-        requests = read_requests(providers, provider_options)
-        self._runtime = _create_runtime(self._options, requests)
-        try:
-            self._load(path_or_bytes)
-            if self._runtime.config.get(DISABLE_FALLBACK) == "1" and CPU_PROVIDER not in map(type_of, requests):
-                _refuse_cpu_nodes(self._program.assignments)
-        except BaseException:
-            self._runtime.close()  # The traceback would keep this session, and so its providers' states.
-            raise
-        offer_devices(self._runtime.transfers)
+        options = sess_options or SessionOptions()
+        self._open(path_or_bytes, options, read_requests(providers or options._providers, provider_options))
 
-    def __del__(self) -> None:
-        # A weakref.finalize would keep the plugins alive, and through any that refers to it this session, for ever.
-        if hasattr(self, "_runtime"):
-            self._runtime.close()
+    def _open(self, source: ModelSource, options: SessionOptions, requests: Sequence[Request]) -> None:
+        trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
+        self._loaded = LoadedModel(source, options._copy(), self._interpret(requests), trace)
+        self._sess_options, self._requests, self._trace = options, requests, trace
+        self._profiling_start_time_ns = trace.start_time_ns if trace else 0
 
-    def _load(self, source: ModelSource) -> None:
-        graph, self._metadata = load(source, self._runtime.schemas, self._runtime.config.get(DATA_FOLDER))
-        rewrite(graph, self._runtime, self._options.graph_optimization_level)
-        self._signature = Signature(graph, self._runtime.transfers.devices)
-        self._program = Program(graph, self._runtime)
+    def _interpret(self, requests: Sequence[Request]) -> Sequence[Request]:
+        """The providers that the user's list stands for."""
+        return requests
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
         """Computes the named outputs, or all of them. They share memory with nothing else."""
-        names = self._signature.check_outputs(output_names)
-        return self._program.run(self._signature.check_feeds(input_feed), names, Run(run_options, self._trace))
+        model = self._loaded or _closed()
+        names = model.signature.check_outputs(output_names)
+        return model.program.run(model.signature.check_feeds(input_feed), names, Run(run_options, self._trace))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callback,
+        user_data: object = None,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Runs in another thread, which then calls `callback(outputs, user_data, error)`. A wrong feed raises here."""
+        names = list(self._signature.check_outputs(output_names))
+        self._signature.check_feeds(input_feed)
+        self._model.background.submit(partial(self.run, names, dict(input_feed), run_options), callback, user_data)
 
     def run_with_ort_values(
         self,
@@ -84,8 +84,9 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         """Like `run`, but each output stays on the device that computed it."""
-        program, names = self._program, self._signature.check_outputs(output_names)
-        feeds = self._signature.check_feeds(input_dict_ort_values)
+        model = self._model
+        program, names = model.program, model.signature.check_outputs(output_names)
+        feeds = model.signature.check_feeds(input_dict_ort_values)
         homes = [program.homes.get(name) or device_of(feeds[name]) for name in names]
         results = program.run(feeds, names, Run(run_options, self._trace), homes)
         return [OrtValue(result, program.transfers) for result in results]
@@ -109,8 +110,13 @@ class InferenceSession:
 
     def end_profiling(self) -> str:
         """Writes the trace and returns its file's name, or "" if the session is not being profiled."""
-        trace, self._trace = self._trace, None
-        return trace.write() if trace else ""
+        name = self._trace.write() if self._trace else ""
+        self._trace = None
+        return name
+
+    def get_profiling_start_time_ns(self) -> int:
+        """The `time.time_ns()` from which the trace counts."""
+        return self._profiling_start_time_ns
 
     def get_allocator_stats(self) -> dict[MemoryInfo, AllocatorStats]:
         """What each of the providers' allocators has handed out."""
@@ -127,37 +133,91 @@ class InferenceSession:
         return self._signature.outputs()
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._metadata
+        return self._model.metadata
 
     def get_session_options(self) -> SessionOptions:
-        return self._options
+        return self._sess_options
 
     def get_providers(self) -> list[str]:
         """The types of the session's providers, in priority order."""
         return list(self._runtime.providers)
 
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """The options that each provider was given, as text."""
+        given = {type_of(request): request[1] for request in self._requests}
+        return {name: {key: str(value) for key, value in given.get(name, {}).items()} for name in self.get_providers()}
+
+    def set_providers(
+        self,
+        providers: str | Sequence[ProviderChoice] | None = None,
+        provider_options: Sequence[ProviderOptions] | None = None,
+    ) -> None:
+        """Loads the model again, for other providers. If that fails, nothing changes."""
+        model, requests = self._model, read_requests(providers, provider_options)
+        self._loaded = LoadedModel(model.origin.source(), model.options, self._interpret(requests), self._trace)
+        self._requests = requests
+
     def get_provider_graph_assignment_info(self) -> list[Assignment]:
         """Which provider took which nodes, and why those before it declined."""
         return list(self._program.assignments)
 
+    def enable_fallback(self) -> None:
+        """Has no effect: a run that fails is not tried again on other providers."""
 
-def _create_runtime(options: SessionOptions, requests: Sequence[Request]) -> Runtime:
-    if options.intra_op_num_threads < 0:
-        raise InvalidArgument(f"intra_op_num_threads cannot be {options.intra_op_num_threads}")
-    tools = {f"{type(tool).__name__} #{number}": tool for number, tool in enumerate(options._tools, 1)}
-    providers = ExecutionProviders({**installed_tools(), **tools})
-    logger = session_logger(options.log_severity_level)
-    for provider in create_providers(requests, hint=options.log_severity_level <= 2):
-        providers.add(provider, shared_allocators(options._config))
-    threads = options.intra_op_num_threads or default_thread_count()
-    return Runtime(providers, options._registries, threads, dict(options._config), logger)
+    def disable_fallback(self) -> None:
+        """Has no effect. `session.disable_cpu_ep_fallback` forbids handing nodes to the next provider."""
+
+    def close(self) -> None:
+        """Releases memory, threads and provider state, once the runs in progress have ended. Writes any profile."""
+        model, self._loaded, self._requests = self._loaded, None, ()
+        if model:
+            model.program.close()
+        self.end_profiling()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        try:
+            self.end_profiling()
+        except Fail as error:
+            LOGGER.warning("%s", error)
+
+    def __getstate__(self) -> Recipe:
+        return Recipe.of(self._model, self._requests)
+
+    def __setstate__(self, recipe: Recipe) -> None:
+        self._open(recipe.source, recipe.options, recipe.requests)
+        recipe.check(self._model)
+
+    @property
+    def _model(self) -> LoadedModel:
+        return self._loaded or _closed()
+
+    @property
+    def _signature(self) -> Signature:
+        return self._model.signature
+
+    @property
+    def _program(self) -> Program:
+        return self._model.program
+
+    @property
+    def _runtime(self) -> Runtime:
+        return self._model.runtime
+
+    # onnxruntime keeps these two private, but programs read them.
+    @property
+    def _model_path(self) -> str | None:
+        return self._model.origin.path
+
+    @property
+    def _model_bytes(self) -> bytes | None:
+        return self._model.origin.data
 
 
-def _refuse_cpu_nodes(assignments: Sequence[Assignment]) -> None:
-    for assignment in assignments:
-        if assignment.ep_name == CPU_PROVIDER:
-            [node] = assignment.get_nodes()
-            reasons = "".join(f"\n  {provider}: {reason}" for provider, reason in node.declined.items())
-            raise Fail(
-                f"{DISABLE_FALLBACK} is set, but only {CPU_PROVIDER} took '{node.name}' ({node.op_type}){reasons}"
-            )
+def _closed() -> NoReturn:
+    raise Fail(CLOSED)

@@ -1,0 +1,21 @@
+"""The config entries of onnxruntime that cannot be ignored, because results or files would differ."""
+
+from ort_host import errors
+
+_REFUSED = {
+    ("session.set_denormal_as_zero", "1"): "flush denormal numbers to zero",
+    ("optimization.enable_gelu_approximation", "1"): "replace GELU with an approximation",
+    ("optimization.enable_cast_chain_elimination", "1"): "remove casts that round",
+    ("session.enable_quant_qdq_cleanup", "1"): "remove quantization that rounds",
+    ("mlas.enable_gemm_fastmath_arm64_bfloat16", "1"): "multiply float32 matrices in bfloat16",
+    ("session.load_model_format", "ORT"): "read the .ort format",
+    ("session.save_model_format", "ORT"): "write the .ort format",
+    ("ep.context_enable", "1"): "write compiled context models",
+}
+
+
+def check_config_entry(key: str, value: str) -> None:
+    if not (isinstance(key, str) and isinstance(value, str)):
+        raise TypeError(f"a config entry's key and value are strings, not {key!r} and {value!r}")
+    if what := _REFUSED.get((key, value)):
+        raise errors.NotImplemented(f"ort-host does not {what}. Leave out the config entry '{key}'.")
