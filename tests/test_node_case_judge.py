@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from graphs import CPU
-from ort_host.testing.node_cases import NodeCase, assert_same, count_nodes, load_node_cases
+from ort_host.testing.node_cases import Case, assert_same, count_nodes, load_node_cases
 
 ONE = np.float32([1])
 
@@ -34,4 +34,4 @@ def test_a_case_fails_on_a_wrong_output_and_tells_what_ran_where():
     assert count_nodes(session) == {CPU: 1}
     [(feeds, [expected])] = case.runs
     with pytest.raises(AssertionError, match="output 'y'"):
-        NodeCase(case.name, case.model, [(feeds, [-expected])], case.rtol, case.atol).check(session)
+        Case(case.name, case.model, [(feeds, [-expected])], case.rtol, case.atol).check(session)

@@ -27,6 +27,8 @@ from ort_host.sdk._kernels import describe_signature, find_kernels
 if TYPE_CHECKING:
     from ort_host.engine.runtime import Runtime
 
+CYCLIC_CLAIM = "its claim would form a cycle"
+
 
 def partition(graph: Graph, providers: Sequence[ProviderHooks], runtime: Runtime) -> Placement:
     """Places every node of `graph` and its subgraphs, and puts a fused node in the place of each compiled claim."""
@@ -123,7 +125,7 @@ class _Partitioner:
             if not all(map(graph.is_free, nodes)):
                 self._decline(group, provider, "its claim holds a body of which a part is already taken")
             elif cycles and not cycles.try_fuse(group):
-                self._decline(group, provider, "its claim would form a cycle")
+                self._decline(group, provider, CYCLIC_CLAIM)
             else:
                 groups.append(group)
                 taken.update(nodes)

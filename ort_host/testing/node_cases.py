@@ -17,9 +17,27 @@ from ort_host.session.options import SessionOptions
 from ort_host.session.selection import ProviderChoice
 from ort_host.session.session import InferenceSession
 
+_DRAWS = "expects the draws that its author happened to get"
+_LOG_OF_SUM = "the function body takes log(1 + tiny), which rounds to 0, but the case expects the exact value"
+_HALF_SOFTMAX = "expects Softmax to round each of its steps to float16, where runtimes compute in float32"
+_OVERHANG = "counts taps beyond the padded input in the divisor, which onnxruntime leaves out"
+
+KNOWN_MISSES = {
+    **{f"test_bernoulli{kind}{form}": _DRAWS for kind in ("", "_double", "_seed") for form in ("", "_expanded")},
+    **{
+        f"test_logsoftmax_small_log_probability_float{bits}_axis_{axis}_{form}": _LOG_OF_SUM
+        for bits in (16, 32, 64)
+        for axis in (0, 1, -1)
+        for form in ("expanded", "expanded_ver18")
+    },
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": _OVERHANG,
+    "test_attention_4d_causal_fp16_expanded": _HALF_SOFTMAX,
+}
+"""The cases that a correct runtime does not pass, each with the reason."""
+
 
 @dataclass(frozen=True, repr=False)
-class NodeCase:
+class Case:
     """A small model, and for each of its runs the feeds and the outputs that are due."""
 
     name: str
@@ -31,19 +49,25 @@ class NodeCase:
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def feeds(self) -> Mapping[str, Any]:
+        return self.runs[0][0]
+
     def open(self, providers: Sequence[ProviderChoice], options: SessionOptions | None = None) -> InferenceSession:
         return InferenceSession(self.model, options, providers)
 
     def check(self, session: InferenceSession) -> None:
         """Raises AssertionError if an output is wrong."""
         for feeds, expected in self.runs:
-            actual = session.run(None, feeds)
-            for output, found, due in zip(self.model.graph.output, actual, expected, strict=True):
-                assert_same(found, due, self.rtol, self.atol, f"output '{output.name}'")
+            self.compare(session.run(None, feeds), expected)
+
+    def compare(self, actual: Sequence[Any], expected: Sequence[Any]) -> None:
+        for output, found, due in zip(self.model.graph.output, actual, expected, strict=True):
+            assert_same(found, due, self.rtol, self.atol, f"output '{output.name}'")
 
 
 @cache
-def load_node_cases() -> Sequence[NodeCase]:
+def load_node_cases() -> Sequence[Case]:
     """Every case, with read-only arrays. onnx takes seconds to generate them, so they are kept in the cache folder."""
     store, key = DiskCache("node-cases"), f"onnx {onnx.__version__}, numpy {np.__version__}"
     pickled = store.get(key)
@@ -75,14 +99,24 @@ def assert_same(actual: Any, expected: Any, rtol: float, atol: float, what: str 
 def _assert_same_tensor(actual: Array, expected: Array, rtol: float, atol: float, what: str) -> None:
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         raise AssertionError(f"{what} is {actual.dtype}{[*actual.shape]}, not {expected.dtype}{[*expected.shape]}")
+    differs = np.asarray(~_agree(actual, expected, rtol, atol))
+    if differs.any():
+        first = tuple(np.argwhere(differs)[0].tolist())
+        raise AssertionError(
+            f"{what} differs in {differs.sum()} of {differs.size} elements: "
+            f"at {[*first]} it is {actual[first]}, not {expected[first]}"
+        )
+
+
+def _agree(actual: Array, expected: Array, rtol: float, atol: float) -> Any:
     if expected.dtype.kind in "biuO":
-        np.testing.assert_array_equal(actual, expected, err_msg=what)
-        return
+        return np.asarray(actual == expected, bool)
     if expected.dtype.name == "bfloat16":
         # As in onnx's runner: the usual tolerance is less than the step between two bfloat16 values.
         rtol = max(rtol, 2**-6)
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64
-    np.testing.assert_allclose(actual.astype(wide), expected.astype(wide), rtol, atol, err_msg=what)
+    with np.errstate(all="ignore"):
+        return np.isclose(actual.astype(wide), expected.astype(wide), rtol, atol, equal_nan=True)
 
 
 def _generate() -> list[Any]:
@@ -96,13 +130,13 @@ def _generate() -> list[Any]:
     return cases
 
 
-def _read_case(case: Any) -> NodeCase:
+def _read_case(case: Any) -> Case:
     names = [value.name for value in case.model.graph.input]
     runs = [
         (dict(zip(names, map(_read_value, inputs), strict=True)), [*map(_read_value, outputs)])
         for inputs, outputs in case.data_sets
     ]
-    return NodeCase(case.name, case.model, runs, case.rtol, case.atol)
+    return Case(case.name, case.model, runs, case.rtol, case.atol)
 
 
 def _read_value(value: Any) -> Any:
