@@ -1,8 +1,10 @@
 """Words and numbers for a terminal. A model's names are a stranger's text, so none may reach it as it is."""
 
 import logging
+import re
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import click
@@ -36,8 +38,25 @@ def plain_diagnostics() -> Iterator[None]:
         logger.removeHandler(handler)
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+def short_name(provider: str) -> str:
+    """`numba-jit` for NumbaJitExecutionProvider, which is also how `--provider` takes it."""
+    return re.sub("(?<=[a-z])(?=[A-Z])", "-", provider.removesuffix("ExecutionProvider")).lower()
+
+
+def shorten(name: str, width: int = 40) -> str:
+    """Exporters' names differ in their ends."""
+    return name if len(name) <= width else f"...{name[3 - width :]}"
+
+
+def tally(names: Iterable[str], most: int = 8) -> str:
+    """The commonest names first, as in `53 Conv, 49 Relu, Gemm`."""
+    counts = Counter(names).most_common()
+    listed = ", ".join(name if count == 1 else f"{count} {name}" for name, count in counts[:most])
+    return listed + (f" and {sum(count for _, count in counts[most:]):,} more" if len(counts) > most else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ort_host.engine.providers import ProviderHooks
-from ort_host.sdk import KernelDef, Node, NodeComputeInfo
+from ort_host.sdk import Device, KernelDef, Node, NodeComputeInfo
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,13 @@ class Compiled:
                 yield from (inner for graph in body.walk() for inner in graph.nodes)
 
 
+@dataclass(frozen=True)
+class Copy:
+    value: str
+    source: Device
+    target: Device
+
+
 @dataclass
 class Placement:
     """Each node of the partitioned graph has a provider, and either `kernels` or is `compiled`."""
@@ -31,6 +38,8 @@ class Placement:
     kernels: dict[Node, Sequence[KernelDef]] = field(default_factory=dict)
     compiled: dict[Node, Compiled] = field(default_factory=dict)
     declined: dict[Node, dict[str, str]] = field(default_factory=dict)
+    copies: list[Copy] = field(default_factory=list)
+    """Those that planning puts between nodes."""
 
     def assign(self, node: Node, provider: ProviderHooks) -> None:
         self.providers[node] = provider

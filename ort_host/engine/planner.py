@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ort_host.engine.dispatch import dispatch_on_types
 from ort_host.engine.executor import Output, Plan, Step, blame
-from ort_host.engine.placement import Placement
+from ort_host.engine.placement import Copy, Placement
 from ort_host.engine.providers import ProviderHooks
 from ort_host.graph.types import UNKNOWN
 from ort_host.sdk import CPU, Compute, Device, Graph, KernelDef, Node, OpKernelInfo, ValueType
@@ -188,6 +188,7 @@ class Planner:
         node = Node("Copy", (name,), (name,), {"source": source, "target": target}, name=f"{name} to {target}")
         output = Output(self._slots[name, target], name, self._type(name), target)
         inputs = [self._slot(name, source)]
+        self._placement.copies.append(Copy(name, source, target))
         self._steps.append(Step(node, None, partial(transfers.to_device, device=target), inputs, [output]))
 
     def _output(self, name: str, device: Device) -> Output | None:

@@ -1,0 +1,145 @@
+"""Runs a model over Parquet files, in this process or on a Ray cluster."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ort_host.cli.display import progress
+from ort_host.errors import Error, Fail, InvalidArgument
+from ort_host.ray import Predictor
+
+_ROW_GROUP_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Job:
+    """`predictor` has the arguments of `Predictor`."""
+
+    files: Sequence[Path]
+    rows: int
+    batch_size: int
+    predictor: Mapping[str, Any]
+
+
+def find_files(source: Path) -> list[Path]:
+    """The file, or the Parquet files anywhere in a folder. Like other readers, it passes over hidden names."""
+    if not source.is_dir():
+        return [source]
+    found = [path for path in sorted(source.rglob("*")) if path.suffix in (".parquet", ".pq") and path.is_file()]
+    return [path for path in found if not any(part.startswith((".", "_")) for part in path.relative_to(source).parts)]
+
+
+def count_rows(files: Sequence[Path]) -> int:
+    rows = 0
+    for path in files:
+        with _reading(path) as file:
+            rows += file.metadata.num_rows
+    return rows
+
+
+def run_here(job: Job, target: Path) -> None:
+    """Writes one file, with the rows in their order."""
+    with progress("Loading the model"):
+        predictor = Predictor(**job.predictor)
+    with ExitStack() as stack:
+        advance = stack.enter_context(progress("Rows", job.rows))
+        writer, pending, size = None, [], 0
+        for path, first_row, batch in _batches(job):
+            try:
+                result = predictor(batch)
+                writer = writer or stack.enter_context(pq.ParquetWriter(target, result.schema))
+                pending.append(result.select(writer.schema.names).cast(writer.schema))
+                if len(result.schema) != len(writer.schema):
+                    raise KeyError("it has other columns than the first file")
+            except (Error, KeyError, ValueError, pa.ArrowException) as error:
+                cause = error.args[0] if isinstance(error, KeyError) else error
+                raise Fail(f"{path}, rows {first_row} to {first_row + len(batch) - 1}: {cause}") from error
+            size += result.nbytes
+            if size >= _ROW_GROUP_BYTES:
+                writer.write_table(pa.concat_tables(pending))
+                pending, size = [], 0
+            advance(len(batch))
+        if writer and pending:
+            writer.write_table(pa.concat_tables(pending))
+
+
+def run_on_cluster(job: Job, target: Path, address: str, workers: int | None, cpus: int) -> None:
+    """Has the workers write a folder of files, with the rows in any order."""
+    with _connected(address) as ray:
+        total = int(ray.cluster_resources().get("CPU", 0))
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        if total <= cpus * (workers or 1):
+            logging.getLogger("ort_host").warning(
+                "the cluster has %d CPUs, and this waits for %d: reading and writing take one beside the workers'",
+                total,
+                cpus * (workers or 1) + 1,
+            )
+        size = {"size": workers} if workers else {"min_size": 1, "max_size": max((total - 1) // cpus, 1)}
+        ray.data.DataContext.get_current().enable_progress_bars = sys.stderr.isatty()
+        rows = ray.data.read_parquet([str(path.absolute()) for path in job.files], partitioning=None)
+        results = rows.map_batches(
+            Predictor,
+            fn_constructor_kwargs=dict(job.predictor),
+            batch_format="pyarrow",
+            batch_size=job.batch_size,
+            num_cpus=cpus,
+            compute=ray.data.ActorPoolStrategy(**size),
+        )
+        results.write_parquet(str(target))
+    written = count_rows(find_files(target)) if target.is_dir() else 0
+    if written != job.rows:
+        raise Fail(f"{written:,} of {job.rows:,} rows arrived. Every machine must see the output's folder at one path.")
+
+
+def try_first_batch(job: Job) -> None:
+    """Finds most mistakes before a cluster is put to work."""
+    _, _, batch = next(_batches(job))
+    with progress("Trying the first rows"):
+        Predictor(**job.predictor)(batch)
+
+
+def _batches(job: Job) -> Iterator[tuple[Path, int, Any]]:
+    for path in job.files:
+        with _reading(path) as file:
+            first_row = 0
+            for batch in file.iter_batches(job.batch_size):
+                yield path, first_row, batch
+                first_row += len(batch)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Any]:
+    try:
+        with pq.ParquetFile(path) as file:
+            yield file
+    except (pa.ArrowException, OSError) as error:
+        raise InvalidArgument(f"cannot read {path} as Parquet: {error}") from error
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        import ray.data
+    except ImportError:
+        raise Fail("--address needs Ray. Install ort-host[ray].") from None
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise Fail(f"cannot connect to the Ray cluster at {address}: {error}") from error
+    try:
+        yield ray
+    except (ray.exceptions.RayError, ray.data.exceptions.UserCodeException) as error:
+        lines = str(error).strip().splitlines() or [repr(error)]
+        ours = [line.partition(": ")[2] for line in lines if line.startswith("ort_host.errors.")]
+        raise Fail(f"the job failed on the cluster: {(ours or lines)[-1]}") from error
+    finally:
+        ray.shutdown()

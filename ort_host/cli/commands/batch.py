@@ -1,0 +1,87 @@
+"""`ort-host batch`."""
+
+import importlib.util
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from ort_host.cli.destinations import overwrite_option, staged
+from ort_host.cli.display import json_option, print_json, say
+from ort_host.cli.feeds import input_option, read_inputs
+from ort_host.cli.models import ModelChoice, model_options, read_pairs
+from ort_host.cli.text import counted, duration
+from ort_host.errors import Fail, InvalidArgument
+
+
+@click.command("batch")
+@model_options
+@click.argument("source", metavar="INPUT", type=click.Path(exists=True, path_type=Path))
+@click.argument("target", metavar="OUTPUT", type=click.Path(path_type=Path))
+@click.option("-c", "--column", "columns", multiple=True, metavar="INPUT=COLUMN[,...]", help="What feeds an input.")
+@input_option
+@click.option("-o", "--output", "outputs", multiple=True, metavar="NAME", help="Compute only this output.")
+@click.option("--keep", multiple=True, metavar="COLUMN", help="A column to copy. Default: those that feed no input.")
+@click.option("--batch-size", type=click.IntRange(min=1), default=64, metavar="N", help="Rows in a run (64).")
+@click.option("--address", help="A Ray cluster to run on, such as HOST:PORT or auto.")
+@click.option("--workers", type=click.IntRange(min=1), metavar="N", help="Sessions on the cluster.")
+@overwrite_option
+@json_option
+def command(
+    model: ModelChoice,
+    source: Path,
+    target: Path,
+    columns: Sequence[str],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    keep: Sequence[str],
+    batch_size: int,
+    address: str | None,
+    workers: int | None,
+    overwrite: bool,
+    as_json: bool,
+) -> None:
+    """Run a model over the rows of Parquet files.
+
+    INPUT is a file or a folder. Each input of the model comes from the column of its name, from --column, or
+    for every row from --input. OUTPUT is a file, or on a cluster a folder, that appears only when it is complete.
+    """
+    if workers and not address:
+        raise click.UsageError("--workers needs --address")
+    if source.resolve().is_relative_to(target.resolve()) or target.resolve().is_relative_to(source.resolve()):
+        raise InvalidArgument(f"the output {target} overlaps the input {source}")
+    if not importlib.util.find_spec("pyarrow"):
+        raise Fail("batch needs pyarrow. Install ort-host[batch], or ort-host[ray] for clusters.")
+    from ort_host.cli import batches
+
+    files = batches.find_files(source)
+    rows = batches.count_rows(files)
+    if not rows:
+        raise InvalidArgument(f"{source} has no rows" if files else f"{source} holds no .parquet file")
+    predictor = {
+        "model": model.path.absolute(),
+        "columns": {name: text.split(",") for name, text in read_pairs(columns, "--column").items()},
+        "constants": read_inputs(inputs, model.read_signature()).values if inputs else {},
+        "outputs": outputs,
+        "keep": keep or None,
+        "providers": model.providers,
+        "options": model.session_options(),
+    }
+    job, start = batches.Job(files, rows, batch_size, predictor), time.perf_counter()
+    # A scheduler stops a job with this signal, and by default that would leave the unfinished output behind.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, previous))
+    with staged(target, overwrite, may_be_dataset=True) as unfinished:
+        if address:
+            batches.try_first_batch(job)
+            batches.run_on_cluster(job, unfinished, address, workers, model.threads or 1)
+        else:
+            batches.run_here(job, unfinished)
+    seconds = time.perf_counter() - start
+    if as_json:
+        print_json({"output": target, "rows": rows, "seconds": seconds})
+    else:
+        say(f"Wrote {counted(rows, 'row')} to {target} in {duration(seconds)}.")

@@ -1,0 +1,112 @@
+"""`ort-host bench`."""
+
+import importlib.util
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import click
+
+from ort_host.cli.display import Styled, bar, json_option, print_json, progress, say, table
+from ort_host.cli.feeds import FeedChoice, feed_options
+from ort_host.cli.models import ModelChoice, model_options
+from ort_host.cli.racing import PEER, Entrant, race, speed
+from ort_host.cli.summaries import Difference, difference, tolerance_option
+from ort_host.cli.text import counted, duration, short_name
+from ort_host.engine.discovery import available_providers
+from ort_host.errors import Fail
+from ort_host.sdk import CPU_PROVIDER, default_thread_count
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    seconds: float
+    rounds: Sequence[float]
+    speed: float
+    first_result: float | None
+    node_share: float | None
+    difference: Difference
+    agrees: bool
+
+
+@click.command("bench")
+@model_options
+@feed_options
+@click.option("--rounds", type=click.IntRange(min=1), default=5, metavar="N", help="Turns for each engine.")
+@click.option("--no-onnxruntime", is_flag=True, help="Leave onnxruntime out, even if it is installed.")
+@tolerance_option
+@json_option
+def command(
+    model: ModelChoice, feed: FeedChoice, rounds: int, no_onnxruntime: bool, tolerance: float, as_json: bool
+) -> None:
+    """Race the providers, and onnxruntime if it is installed.
+
+    Each --provider, by default each available one, runs in a process of its own, with the cpu provider behind it.
+    The exit status is 1 if one of them fails or gives other outputs than the baseline.
+    """
+    feeds = feed.feeds(model.read_signature())
+    model = replace(model, threads=model.threads or default_thread_count())
+    entrants = _entrants(model, with_peer=not no_onnxruntime)
+    with progress("Racing", len(entrants) * (rounds + 1)) as advance:
+        race(entrants, feeds.values, rounds, advance)
+    failures = {entrant.name: entrant.failure for entrant in entrants if entrant.failure}
+    finishers = [entrant for entrant in entrants if not entrant.failure]
+    if not finishers:
+        reasons = [f"{name}: {failure}" for name, failure in failures.items()]
+        raise Fail("\n".join(["no engine could run the model.", *reasons, feeds.advice()]).strip())
+
+    baseline = max(reversed(finishers), key=lambda entrant: (entrant.name == PEER, entrant.name == "cpu"))
+    results = [_result(entrant, baseline, tolerance) for entrant in finishers]
+    if as_json:
+        print_json({"threads": model.threads, "baseline": baseline.name, "engines": results, "failures": failures})
+    else:
+        _show(results, f"{counted(model.threads, 'thread')}, with speed and error against {baseline.name}")
+        for name, failure in failures.items():
+            say(Styled(f"{name} failed: {failure}", "red"))
+        if advice := feeds.advice():
+            say(Styled(advice, "dim"))
+    if failures.keys() - {PEER} or not all(result.agrees for result in results):
+        raise click.exceptions.Exit(1)
+
+
+def _entrants(model: ModelChoice, with_peer: bool) -> list[Entrant]:
+    providers = model.providers or [(name, {}) for name in available_providers() or [CPU_PROVIDER]]
+    entrants = []
+    for name, options in providers:
+        label = ":".join([short_name(name), *(f"{key}={value}" for key, value in options.items())])
+        entrants.append(Entrant(label, model.on((name, options))))
+    if with_peer and importlib.util.find_spec(PEER):
+        entrants.append(Entrant(PEER, replace(model, providers=[])))
+    return entrants
+
+
+def _result(entrant: Entrant, baseline: Entrant, tolerance: float) -> Result:
+    found = difference(entrant.outputs, baseline.outputs)
+    return Result(
+        entrant.name,
+        statistics.median(entrant.rounds),
+        entrant.rounds,
+        speed(entrant, baseline),
+        entrant.first_result,
+        entrant.node_share,
+        found,
+        agrees=found.error <= tolerance,
+    )
+
+
+def _show(results: Sequence[Result], title: str) -> None:
+    fastest = max(result.speed for result in results)
+    rows = [
+        [
+            result.name,
+            "" if result.node_share is None else f"{result.node_share:.0%}",
+            duration(result.first_result or 0),
+            duration(result.seconds),
+            f"{result.speed:.2f}x",
+            bar(result.speed / fastest),
+            str(result.difference) if result.agrees else Styled(f"{result.difference} (differs)", "red"),
+        ]
+        for result in results
+    ]
+    table(title, ["~Engine", ">Nodes", ">First result", ">Run", ">Speed", "", "~Error"], rows)
