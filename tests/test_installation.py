@@ -55,5 +55,6 @@ def test_wheels_and_git_urls_install_and_run_minilm(tmp_path):
     check_minilm(tmp_path, python)
 
     call(tmp_path, python, "-m", "pip", "uninstall", "--yes", *FOLDERS)
-    call(tmp_path, *install, *(f"{name} @ git+{ROOT.as_uri()}#subdirectory={at}" for name, at in FOLDERS.items()))
+    url = f"git+{ROOT.as_uri()}".replace("///", "//localhost/")  # Older pips refuse a URL without a host.
+    call(tmp_path, *install, *(f"{name} @ {url}#subdirectory={folder}" for name, folder in FOLDERS.items()))
     check_minilm(tmp_path, python)
