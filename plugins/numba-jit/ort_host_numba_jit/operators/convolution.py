@@ -7,7 +7,7 @@ from dataclasses import replace
 from ort_host.sdk import GraphViewer, InvalidArgument, Node, Window, transposed_windows, windows
 from ort_host_numba_jit.operators import elementwise
 from ort_host_numba_jit.operators.filters import apply_filters, by_group, contiguous, empty_maps, patches_of
-from ort_host_numba_jit.operators.images import per_channel, split, with_channels_last
+from ort_host_numba_jit.operators.images import empty_image, per_channel, split, with_channels_last
 from ort_host_numba_jit.operators.pooling import slide
 from ort_host_numba_jit.operators.resizing import repeat
 from ort_host_numba_jit.operators.short_convolutions import cheapest_transforms, convolve_transformed
@@ -68,15 +68,36 @@ def conv_transpose(t: Trace, x: View, w: View, bias: View | None = None, *, grou
         raise InvalidArgument(f"weights {list(w.shape)} in {group} groups do not fit {x.shape[1]} input channels")
     geometry = transposed_windows(x.shape[2:], kernel, t.node.attributes)
     plain = [_plain_window(window, size) for window, size in zip(geometry, x.shape[2:], strict=True)]
-    y = empty_maps(t, x, maps * group, group, [own.output * w.stride for own, w in zip(plain, geometry, strict=True)])
-    filters = split(w, [group, channels // group, maps, *kernel]).move_to_end([1, 2])
-    operands = by_group(y, group), patches_of(t, x, plain, group), filters
-    for phases in itertools.product(*map(_phases, geometry)):
-        apply_filters(t, *_for_phases(*operands, geometry, phases), 1 + len(geometry))
-    y = t.apply("add", y, per_channel(bias, y)) if bias else y
+    y = _all_phases_at_once(t, x, w, bias, geometry[0], plain[0]) if x.rank == 3 and group == 1 else None
+    if y is None:
+        y = empty_maps(
+            t, x, maps * group, group, [own.output * w.stride for own, w in zip(plain, geometry, strict=True)]
+        )
+        filters = split(w, [group, channels // group, maps, *kernel]).move_to_end([1, 2])
+        operands = by_group(y, group), patches_of(t, x, plain, group), filters
+        for phases in itertools.product(*map(_phases, geometry)):
+            apply_filters(t, *_for_phases(*operands, geometry, phases), 1 + len(geometry))
+        y = t.apply("add", y, per_channel(bias, y)) if bias else y
     for axis, window in enumerate(geometry, 2):
         y = y.slice(axis, int(window.before) % window.stride, window.output)
     return y
+
+
+def _all_phases_at_once(t: Trace, x: View, w: View, bias: View | None, window: Window, plain: Window) -> View | None:
+    """Along one axis, phases with equally many taps are just more maps, so Winograd's convolution may pay."""
+    channels, maps, _ = w.shape
+    if window.kernel % window.stride:
+        return None
+    filters = split(w, [channels, maps, plain.kernel, window.stride]).transpose([3, 1, 0, 2])
+    filters = filters.slice(3, plain.kernel - 1, plain.kernel, -1)
+    if not (axes := cheapest_transforms(t, x, filters, [plain])):
+        return None
+    y = convolve_transformed(t, x, filters, [plain], axes)
+    out = replace(empty_image(t, x, maps, [plain.output * window.stride]), buffer=y.buffer)
+    if bias:
+        repeated = contiguous(t, per_channel(bias, out).transpose([1]).insert(0, window.stride))
+        out = replace(out, buffer=t.apply("add", y, per_channel(split(repeated, y.shape[1:2]), y)).buffer)
+    return out
 
 
 def _plain_window(window: Window, size: Dim) -> Window:

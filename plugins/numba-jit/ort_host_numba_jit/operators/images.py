@@ -109,7 +109,7 @@ def _blocks(image: View, side: int, mode: str) -> View:
 
 def split(x: View, shape: Sequence[Dim]) -> View:
     """A view in which some axes are split into several, which strides can always express."""
-    view = x.reshape(shape)
+    view = x.reshape([0 if size == 0 else size for size in shape])
     if view is None:
         raise Unsupported(f"it cannot split the shape {list(x.shape)} into {list(shape)}")
     return view

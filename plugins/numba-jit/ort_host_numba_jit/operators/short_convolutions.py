@@ -24,14 +24,9 @@ _TRANSFORMING_A_VALUE = 4
 
 def cheapest_transforms(t: Trace, x: View, w: View, geometry: Sequence[Window]) -> tuple[ToomCook, ...] | None:
     """What suits the present sizes, or None for the direct way. Any choice is right for other sizes too."""
-    if (
-        not w.buffer.is_constant
-        or any(window.stride > 1 for window in geometry)
-        or max(w.shape[2:]) == 1
-        or w.shape[0] < t.target.lanes
-    ):
+    kernel, channels, maps = [window.kernel for window in geometry], x.shape[1], math.prod(w.shape[: 1 - x.rank])
+    if not w.buffer.is_constant or any(w.stride > 1 for w in geometry) or max(kernel) == 1 or maps < t.target.lanes:
         return None
-    maps, channels, *kernel = w.shape
     batch = hint(x.shape[0])
     best, least = None, w.size * (batch * math.prod(hint(window.output) for window in geometry) + _FETCHING_A_WEIGHT)
     for count in _POINTS_PER_AXIS:
@@ -48,8 +43,9 @@ def cheapest_transforms(t: Trace, x: View, w: View, geometry: Sequence[Window]) 
 
 
 def convolve_transformed(t: Trace, x: View, w: View, geometry: Sequence[Window], axes: tuple[ToomCook, ...]) -> View:
-    out = empty_image(t, x, w.shape[0], [window.output for window in geometry])
-    tile = Tile.for_columns(w.shape[0], t.target)
+    """`w` is [maps..., channels, taps...]."""
+    out = empty_image(t, x, math.prod(w.shape[: 1 - x.rank]), [window.output for window in geometry])
+    tile = Tile.for_columns(out.shape[1], t.target)
     filters = constant_view(t.weights.derived(w, transform_filters, axes, tile))
     source = Formula((with_channels_last(t, x).move_to_end([1]),))
     t.add(Winograd(Result(out.move_to_end([1])), source, x.shape[2:], tuple(geometry), filters, axes, tile))

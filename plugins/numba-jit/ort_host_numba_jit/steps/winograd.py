@@ -23,15 +23,16 @@ from ort_host_numba_jit.tensors.views import View
 _PRODUCT_BYTES = 24 << 10
 _LEAST_PATCHES, _MOST_PATCHES = 12, 48
 _LEAST_BLOCK_COLUMNS = 64
-_UNITS_PER_THREAD = 2
 _STAGGER = 16  # Keeps the rows of a tile in different cache sets.
 
 
 def transform_filters(filters: Array, axes: Sequence[ToomCook], tile: Tile) -> Array:
-    """From [maps, channels, taps...] to [panels, points, channels, width]."""
+    """From [maps..., channels, taps...] to [panels, points, channels, width]."""
     matrix = reduce(np.kron, [axis.tap_matrix() for axis in axes]).astype(np.float32)
-    maps, channels = filters.shape[:2]
-    taps = tile.pack(filters.reshape(maps, -1).T).reshape(-1, channels, matrix.shape[1], tile.width)
+    channels = filters.shape[-1 - len(axes)]
+    taps = tile.pack(filters.reshape(-1, channels * matrix.shape[1]).T).reshape(
+        -1, channels, matrix.shape[1], tile.width
+    )
     packed = aligned_zeros((len(taps), len(matrix), channels, tile.width), filters.dtype)
     for panel, out in zip(taps, packed, strict=True):
         np.matmul(matrix, panel.swapaxes(0, 1).reshape(matrix.shape[1], -1), out=out.reshape(len(matrix), -1))
@@ -98,9 +99,9 @@ class Winograd(ReadingStep):
 
     def finish(self, target: Target, threads: int) -> Self:
         chunks = ceil_div(self._tiles, self._tiles_per_chunk)
-        wanted = 1 if threads == 1 else _UNITS_PER_THREAD * threads
+        # Each block transforms its patches again, so there are no more blocks than it takes to busy all threads.
         most_blocks = max(self.result.out.shape[-1] // max(_LEAST_BLOCK_COLUMNS, self.tile.width), 1)
-        blocks = minimum(ceil_div(wanted, chunks), most_blocks)
+        blocks = minimum(ceil_div(threads, chunks), most_blocks)
         chunks = minimum(round_up(chunks, ceil_div(threads, blocks)), self._tiles)
         return replace(self, chunks=chunks, blocks=blocks)
 
