@@ -9,7 +9,7 @@ from onnx import ModelProto
 from ort_host.graph.caching import cached_property
 from ort_host.graph.export import to_model
 from ort_host.graph.ir import Graph, Node
-from ort_host.graph.types import UNKNOWN, Array, ValueType
+from ort_host.graph.types import UNKNOWN, Array, ValueType, type_from_proto, type_to_proto, without_shape
 
 
 class GraphViewer:
@@ -81,9 +81,24 @@ class GraphViewer:
         """Tells users why the provider that is being asked leaves a node to the others."""
         self._declined[node] = reason
 
-    def to_model(self) -> ModelProto:
-        """The graph as a model of its own, weights included, for tools that read ONNX."""
-        return to_model(self._graph)
+    def select(self, objection: Callable[[Node], str | None]) -> list[Node]:
+        """The nodes to which a function has no objection. The others are declined, with what it says as the reason."""
+        objections = {node: objection(node) for node in self.nodes}
+        self._declined.update({node: reason for node, reason in objections.items() if reason})
+        return [node for node, reason in objections.items() if not reason]
+
+    def to_model(self, input_types: Sequence[ValueType] | None = None) -> ModelProto:
+        """The graph as a model of its own, weights included, for tools that read ONNX.
+
+        With `input_types`, such as those of a call's arrays, it declares those and no shape that was only a hint.
+        """
+        model = to_model(self._graph)
+        if input_types is not None:
+            for declared, given in zip(model.graph.input[: len(self.inputs)], input_types, strict=True):
+                declared.type.CopyFrom(type_to_proto(given))
+            for declared in model.graph.output:
+                declared.type.CopyFrom(type_to_proto(without_shape(type_from_proto(declared.type))))
+        return model
 
     @cached_property
     def _output_names(self) -> frozenset[str]:

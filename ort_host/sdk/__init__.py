@@ -15,14 +15,14 @@ from ort_host.graph.ir import Graph, Node
 from ort_host.graph.patterns.attention import find_attentions
 from ort_host.graph.patterns.gelu import find_gelus
 from ort_host.graph.patterns.normalization import find_norms
-from ort_host.graph.resizing import ResizedAxis, Sampling, axis_sampling, cubic_weights, resized_axes
+from ort_host.graph.resizing import Sampling, axis_sampling, cubic_weights, resized_axes
 from ort_host.graph.schemas import OperatorSchema
 from ort_host.graph.scores import Scoring
 from ort_host.graph.trees import TreeEnsemble
 from ort_host.graph.types import Array, DType, ValueType, numpy_dtype
 from ort_host.graph.viewer import GraphViewer
 from ort_host.sdk._arena import Arena
-from ort_host.sdk._cache import DiskCache, cache_directory
+from ort_host.sdk._cache import DiskCache
 from ort_host.sdk._capability import (
     ComputeCapability,
     FusedNodeAndGraph,
@@ -86,7 +86,6 @@ __all__ = [
     "NodeComputeInfo",
     "OpKernelInfo",
     "OperatorSchema",
-    "ResizedAxis",
     "Run",
     "Sampling",
     "Scoring",
@@ -96,7 +95,6 @@ __all__ = [
     "ValueType",
     "Window",
     "axis_sampling",
-    "cache_directory",
     "create_supported_partitions",
     "cubic_weights",
     "current_run",
