@@ -90,7 +90,7 @@ def model_options(command: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         # Left in place, it would override the providers by which a command labels its results.
         from_environment = os.environ.pop("ORT_HOST_PROVIDERS", "").replace(",", " ").split()
-        chosen = [*map(_read_provider, providers or from_environment)]
+        chosen = [*map(read_provider, providers or from_environment)]
         entries = read_pairs(config, "--config")
         path = hub.download(model) if model.startswith(hub.SCHEME) else Path(model)
         command(model=ModelChoice(path, chosen, threads or 0, _LEVELS[optimize], entries), **rest)
@@ -110,17 +110,17 @@ def read_pairs(texts: Iterable[str], option: str) -> dict[str, str]:
     return pairs
 
 
-def _read_provider(text: str) -> Provider:
+def read_provider(text: str, option: str = "--provider") -> Provider:
     """A session would go on without a provider that is missing, and so report on another one."""
     name, _, options = text.partition(":")
     installed = installed_providers()
     found = installed.get(name) or {_spelling(key): installed[key] for key in installed}.get(_spelling(name))
     if found is None:
         known = ", ".join(map(short_name, installed)) or "none"
-        raise click.BadParameter(f"{name!r} is not installed. Installed: {known}", param_hint="--provider")
+        raise click.BadParameter(f"{name!r} is not installed. Installed: {known}", param_hint=option)
     if found.unavailable_reason:
         raise InvalidArgument(f"{found.type} is unavailable: {found.unavailable_reason}")
-    return found.type, read_pairs(re.split(r":(?=\w+=)", options) if options else (), "--provider")
+    return found.type, read_pairs(re.split(r":(?=\w+=)", options) if options else (), option)
 
 
 def _spelling(name: str) -> str:

@@ -53,7 +53,7 @@ class Sketch:
     def to_model(self) -> onnx.ModelProto:
         weights = [numpy_helper.from_array(self.values[name], name) for name in self.sources if name in self.constants]
         inputs, outputs = [*map(self._declare, self.feeds)], [*map(self._declare, self.outputs)]
-        return _model(helper.make_graph(self.nodes, "random", inputs, outputs, weights))
+        return as_model(helper.make_graph(self.nodes, "random", inputs, outputs, weights))
 
     def to_case(self, name: str) -> Case:
         expected = [self.values[output] for output in self.outputs]
@@ -103,7 +103,7 @@ class Builder:
         declared = [_declare(name, array, None) for name, array in inputs.items()]
         graph = helper.make_graph([node], "node", declared, [helper.make_empty_tensor_value_info(node.output[0])])
         try:
-            session = open_on_cpu(_model(graph))
+            session = open_on_cpu(as_model(graph))
             [value] = session.run(None, inputs)
             [twin] = session.run(None, {name: self._twins.get(name, array) for name, array in inputs.items()})
         except Error as error:
@@ -129,6 +129,8 @@ class Builder:
                 operand = self._add("w", operand)
                 self._constants.add(operand)
             names.append(operand)
+        if any((node.op_type, node.input) == (op_type, names) for node in self._nodes):
+            raise Unfit  # The host would merge the two.
         name = f"{op_type}_{len(self._nodes)}"
         self.append(helper.make_node(op_type, names, [name], name, **attributes))
 
@@ -173,5 +175,5 @@ def _declare(name: str, array: Array, shape: Sequence[int | None] | None) -> onn
     return helper.make_tensor_value_info(name, element_type(array.dtype), shape)
 
 
-def _model(graph: onnx.GraphProto) -> onnx.ModelProto:
+def as_model(graph: onnx.GraphProto) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=10)

@@ -137,7 +137,12 @@ class _Kit:
 
     @cached_property
     def operators(self) -> dict[str, list[str]]:
-        return find_operators(self.worker)
+        return dict(find_operators(self.worker))
+
+    @cached_property
+    def _main_operators(self) -> dict[str, list[str]]:
+        """Those of the first element type that the provider takes."""
+        return dict(islice(find_operators(self.worker), 1))
 
     def _judge(self, suite: str, name: str, check: Callable[..., None], *arguments: Any) -> Result:
         try:
@@ -203,9 +208,8 @@ class _Kit:
 
     @cached_property
     def _tried_alone(self) -> dict[str, tuple[Sketch, Result]]:
-        """One node of each operator, on the first element type that the provider takes."""
         tried = {}
-        for dtype, op_types in islice(self.operators.items(), 1):
+        for dtype, op_types in self._main_operators.items():
             for op_type in op_types:
                 drawn = samples(op_type, dtype)
                 for node in drawn.nodes:
@@ -222,7 +226,7 @@ class _Kit:
     @cached_property
     def _sound_cases(self) -> list[Case]:
         """Small models that the provider gets right. Node tests stand in if its operators are all rare ones."""
-        if self.operators:
+        if self._main_operators:
             return [self._case(sketch, name) for name, sketch in self._sound.items()]
         plain = (case for case in map(self._scaled, load_node_cases()) if _takes_only_arrays(case))
         passing = (case for case in plain if self._run("contract", case).outcome == Outcome.PASSED)
@@ -231,7 +235,7 @@ class _Kit:
     def _small_graphs(self) -> Sequence[Case]:
         if not self._sound:
             return self._sound_cases
-        random, dtype = Random(self.seed), next(iter(self.operators))
+        random, dtype = Random(self.seed), next(iter(self._main_operators))
         sketches = [random_graph(random, list(self._sound), dtype) for _ in range(_GRAPHS_FOR_CLAIMS)]
         return [self._case(sketch, "+".join(node.op_type for node in sketch.nodes)) for sketch in sketches]
 

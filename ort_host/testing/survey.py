@@ -1,10 +1,13 @@
 """Finds a provider's operators by offering it nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from random import Random
 
-from ort_host.testing.random_graphs import Builder, Sketch
+from onnx import GraphProto, ModelProto, compose
+
+from ort_host.testing.random_graphs import Builder, Sketch, as_model
 from ort_host.testing.recipes import FOR_INTEGERS_TOO, RECIPES
 from ort_host.testing.trials import claimed_operators
 from ort_host.testing.worker import Crash, Worker
@@ -13,30 +16,37 @@ _CANDIDATES = {"float32": RECIPES, "float64": RECIPES, "int32": FOR_INTEGERS_TOO
 _DRAWS = 3
 
 
-def find_operators(worker: Worker) -> dict[str, list[str]]:
-    """For each element type, the operators of which the provider claims at least one of a few random nodes."""
-    found = {}
+def find_operators(worker: Worker) -> Iterator[tuple[str, list[str]]]:
+    """Each element type on which the provider claims anything, with the operators that it claims."""
     for dtype, candidates in _CANDIDATES.items():
-        alone = [op_type for op_type in candidates if _claims(worker, op_type, dtype, ())]
-        if alone:
-            # A compiler may take a node, such as a Reshape, only next to one that is worth compiling.
-            found[dtype] = [name for name in candidates if name in alone or _claims(worker, name, dtype, (alone[0],))]
-    return found
+        if claimed := _claimed(worker, tuple(candidates), dtype):
+            yield dtype, claimed
 
 
 @cache
-def samples(op_type: str, dtype: str, followers: Sequence[str] = ()) -> Sketch:
-    """A few unconnected nodes of one operator, and then one node for each of the `followers`."""
+def samples(op_type: str, dtype: str) -> Sketch:
+    """A few unconnected nodes of one operator."""
     builder = Builder(Random(f"{op_type} {dtype}"))
-    for _ in range(1 if followers else _DRAWS):
+    for _ in range(_DRAWS):
         builder.grow(op_type, dtype, apart=True)
-    for follower in followers:
-        builder.grow(follower, dtype)
     return builder.sketch()
 
 
-def _claims(worker: Worker, op_type: str, dtype: str, followers: Sequence[str]) -> bool:
-    try:
-        return op_type in worker.call(claimed_operators, samples(op_type, dtype, followers).to_model())
-    except Crash:
-        return True  # The cases that follow will report it.
+def _claimed(worker: Worker, op_types: Sequence[str], dtype: str) -> list[str]:
+    """All are offered together, because a compiler may take a Reshape only along with nodes worth compiling."""
+    with suppress(Crash):
+        claimed = worker.call(claimed_operators, _side_by_side(op_types, dtype))
+        if claimed is not None:
+            return [op_type for op_type in op_types if op_type in claimed]
+    if len(op_types) == 1:
+        return list(op_types)  # It cannot even be asked about this one, which the cases that follow will report.
+    middle = len(op_types) // 2
+    return _claimed(worker, op_types[:middle], dtype) + _claimed(worker, op_types[middle:], dtype)
+
+
+@cache
+def _side_by_side(op_types: Sequence[str], dtype: str) -> ModelProto:
+    graph = GraphProto()
+    for op_type in op_types:
+        graph.MergeFrom(compose.add_prefix_graph(samples(op_type, dtype).to_model().graph, f"{op_type}/"))
+    return as_model(graph)

@@ -120,14 +120,14 @@ def assert_untouched(after: Mapping[str, Any], before: Mapping[str, Any]) -> Non
         assert_same(after[name], value, 0, 0, f"it wrote to its input '{name}', which")
 
 
-def claimed_operators(subject: Subject, model: ModelProto) -> set[str]:
-    """The operators of the nodes that the provider claims in a model. Nothing is compiled or run."""
+def claimed_operators(subject: Subject, model: ModelProto) -> set[str] | None:
+    """The operators of the nodes that the provider claims, or None if asking it fails. Nothing is compiled or run."""
     provider, options = subject.create(), as_written()
     options.add_tool(_NoCompiler())
     try:
         parts = InferenceSession(model, options, [provider, CPU_PROVIDER]).get_provider_graph_assignment_info()
     except errors.Error:
-        return {node.op_type for node in model.graph.node}  # The cases that follow will report it.
+        return None
     return {node.op_type for part in parts if part.ep_name == provider.type for node in part.get_nodes()}
 
 

@@ -16,7 +16,9 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar
 
+from ort_host.engine.discovery import installed_providers
 from ort_host.errors import EPFail, Error, Fail
+from ort_host.sdk import CPU_PROVIDER
 from ort_host.testing.trials import Subject
 
 _Answer = TypeVar("_Answer")
@@ -107,6 +109,7 @@ def serve() -> None:
     answer: object
     try:
         subject = _unpack(*pickle.load(requests))
+        installed_providers()[CPU_PROVIDER].create({})  # Its import must not count against the first case.
         answer = subject.create().type
     except Exception as error:
         answer = error if isinstance(error, Error) else EPFail(f"the provider could not be created: {error!r}")
