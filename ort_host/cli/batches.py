@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,32 +47,24 @@ def count_rows(files: Sequence[Path]) -> int:
 
 def run_here(job: Job, target: Path) -> None:
     """Writes one file, with the rows in their order."""
-    with progress("Loading the model"):
-        predictor = Predictor(**job.predictor)
-    with ExitStack() as stack:
-        advance = stack.enter_context(progress("Rows", job.rows))
-        writer, pending, size = None, [], 0
-        for path, first_row, batch in _batches(job):
-            try:
-                result = predictor(batch)
-                writer = writer or stack.enter_context(pq.ParquetWriter(target, result.schema))
-                pending.append(result.select(writer.schema.names).cast(writer.schema))
-                if len(result.schema) != len(writer.schema):
-                    raise KeyError("it has other columns than the first file")
-            except (Error, KeyError, ValueError, pa.ArrowException) as error:
-                cause = error.args[0] if isinstance(error, KeyError) else error
-                raise Fail(f"{path}, rows {first_row} to {first_row + len(batch) - 1}: {cause}") from error
-            size += result.nbytes
+    results = _results(job)
+    pending = [next(results)]
+    size = 0
+    with pq.ParquetWriter(target, pending[0].schema) as writer, progress("Rows", job.rows) as advance:
+        advance(len(pending[0]))
+        for result in results:
             if size >= _ROW_GROUP_BYTES:
                 writer.write_table(pa.concat_tables(pending))
                 pending, size = [], 0
-            advance(len(batch))
-        if writer and pending:
-            writer.write_table(pa.concat_tables(pending))
+            pending.append(result)
+            size += result.nbytes
+            advance(len(result))
+        writer.write_table(pa.concat_tables(pending))
 
 
 def run_on_cluster(job: Job, target: Path, address: str, workers: int | None, cpus: int) -> None:
     """Has the workers write a folder of files, with the rows in any order."""
+    next(_results(job))  # Most mistakes show in the first rows, before a cluster is put to work.
     with _connected(address) as ray:
         total = int(ray.cluster_resources().get("CPU", 0))
         logging.getLogger("ray.data").setLevel(logging.ERROR)
@@ -99,11 +91,27 @@ def run_on_cluster(job: Job, target: Path, address: str, workers: int | None, cp
         raise Fail(f"{written:,} of {job.rows:,} rows arrived. Every machine must see the output's folder at one path.")
 
 
-def try_first_batch(job: Job) -> None:
-    """Finds most mistakes before a cluster is put to work."""
-    _, _, batch = next(_batches(job))
-    with progress("Trying the first rows"):
-        Predictor(**job.predictor)(batch)
+def _results(job: Job) -> Iterator[Any]:
+    """A table for each batch, all with the schema of the first."""
+    with progress("Loading the model"):
+        predictor = Predictor(**job.predictor)
+    schema = None
+    for path, first_row, batch in _batches(job):
+        try:
+            result = predictor(batch)
+            schema = schema or result.schema
+            yield _with_schema(result, schema)
+        except Error as error:
+            raise Fail(f"{path}, rows {first_row} to {first_row + len(batch) - 1}: {error}") from error
+
+
+def _with_schema(table: Any, schema: Any) -> Any:
+    """Files may order their columns differently, or store the same values in another type."""
+    with suppress(pa.ArrowException):
+        if set(table.schema.names) == set(schema.names):
+            return table.select(schema.names).cast(schema)
+    found, first = (", ".join(f"{field.name} ({field.type})" for field in each) for each in (table.schema, schema))
+    raise InvalidArgument(f"they give other columns than the first rows: {found}, instead of {first}")
 
 
 def _batches(job: Job) -> Iterator[tuple[Path, int, Any]]:

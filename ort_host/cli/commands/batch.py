@@ -76,7 +76,6 @@ def command(
     click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, previous))
     with staged(target, overwrite, may_be_dataset=True) as unfinished:
         if address:
-            batches.try_first_batch(job)
             batches.run_on_cluster(job, unfinished, address, workers, model.threads or 1)
         else:
             batches.run_here(job, unfinished)
