@@ -5,28 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from ort_host.sdk import (
-    Allocator,
-    Array,
-    DType,
-    GraphViewer,
-    InvalidArgument,
-    Node,
-    SessionContext,
-    TreeEnsemble,
-    current_run,
-)
+from ort_host.sdk import Array, DType, GraphViewer, InvalidArgument, Node, SessionContext, TreeEnsemble, current_run
 from ort_host_numba_jit import native
 from ort_host_numba_jit.program import Call, Program
 from ort_host_numba_jit.rules import ML, find_rule
-from ort_host_numba_jit.steps.trees import Walk, keys_of
-from ort_host_numba_jit.tensors.sizes import Symbols
+from ort_host_numba_jit.steps.tiles import aligned_zeros
+from ort_host_numba_jit.steps.trees import Field, Walk, keys_of
+from ort_host_numba_jit.tensors.sizes import Symbols, ceil_div
 from ort_host_numba_jit.tensors.views import View
 from ort_host_numba_jit.weights import Weights, constant_view
 
 _OPERATORS = ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
 _NEWEST_VERSION = 5
-_WAYS = 8  # Each walk takes a register.
+_WAYS = 10  # Each walk takes a register.
 _MOST_CACHED_CALLS = 128
 
 
@@ -36,13 +27,10 @@ def is_forest(node: Node) -> bool:
 
 
 class Forest:
-    def __init__(
-        self, graph: GraphViewer, context: SessionContext, allocator: Allocator, target: native.Target
-    ) -> None:
+    def __init__(self, graph: GraphViewer, context: SessionContext, target: native.Target) -> None:
         [node] = graph.nodes
         self._graph = graph
         self._threads = context.threads
-        self._allocator = allocator
         self._target = target
         self._trees = _without_members(TreeEnsemble.of(node))
         self._constant = graph.constant(node.inputs[0])
@@ -56,7 +44,7 @@ class Forest:
         call = self._calls.get((x.shape, x.dtype)) or self._find_call(x)
         rows = np.ascontiguousarray(x, np.promote_types(x.dtype, np.float32))
         combined = np.empty(*call.outputs[0])
-        local = self._allocator.empty((self._threads * call.local_bytes,), np.uint8)
+        local = np.empty(self._threads * call.local_bytes, np.uint8)
         bases = [0, *map(native.address_of, (local, rows, combined))]
         native.run(call.address, bases, bases[1], call.local_bytes, self._threads, current_run().raise_if_terminated)
         outputs = self._trees.outputs(combined, x.dtype)
@@ -85,31 +73,37 @@ class Forest:
 
 
 def _walk(trees: TreeEnsemble, rows: View, out: View) -> Walk:
-    """Lays the nodes out anew: the two children of each branch side by side, then the roots, then an idle leaf."""
-    is_branch = trees.children[:, 0] != np.arange(len(trees.children))
-    placed = np.concatenate([trees.children[is_branch, ::-1].ravel(), trees.roots, [0]])
-    idle, moves = len(placed) - 1, np.append(is_branch[placed[:-1]], False)
-    thresholds = keys_of(trees.thresholds_as(rows.dtype))[placed]
-    key_type, never = thresholds.dtype, np.iinfo(thresholds.dtype).max
+    """Lays the nodes out anew: the two children of each branch side by side, then the roots, then idle leaves."""
+    count, is_branch = len(trees.roots), trees.children[:, 0] != np.arange(len(trees.children))
+    leaves, children = np.flatnonzero(~is_branch), trees.children[is_branch, ::-1].ravel()
+    placed = np.concatenate([children, trees.roots, leaves[[0] * (2 - count % 2)]])
+    addresses = np.arange(len(placed)) // 2 * 2 * len(Field) + np.arange(len(placed)) % 2
+    thresholds = keys_of(trees.thresholds_as(rows.dtype))
+    never = np.iinfo(thresholds.dtype).max
     # A feature has two keys if some nodes let a missing value pass and others do not.
-    questions, positions = np.unique(is_branch * (2 * trees.features + trees.missing_passes), return_inverse=True)
-    following = np.where(moves, 2 * (is_branch.cumsum() - 1)[placed], np.arange(len(placed)))
-    table = np.array([positions[placed], np.where(moves, thresholds, never), following], key_type)
-    groups = -(-len(trees.roots) // _WAYS)
-    ways = -(-len(trees.roots) // groups)
-    roots = np.minimum(idle - len(trees.roots) + np.arange(groups * ways), idle).reshape(groups, ways)
-    votes = trees.weights[placed]
-    votes[idle] = trees.no_vote
-    is_narrow = votes.shape[1] < trees.target_count
+    questions, keys = np.unique(is_branch * (2 * trees.features + trees.missing_passes), return_inverse=True)
+    table = np.empty((len(Field), len(placed)), thresholds.dtype)
+    table[Field.KEY] = keys[placed]
+    table[Field.THRESHOLD] = np.where(is_branch, thresholds, never)[placed]
+    table[Field.NEXT] = np.where(is_branch[placed], 2 * len(Field) * (is_branch.cumsum() - 1)[placed], addresses)
+    table[Field.VOTES] = (~is_branch).cumsum()[placed]
+    table[Field.VOTES, -1] = 0
+    pairs = aligned_zeros((len(placed) // 2, len(Field), 2), table.dtype)
+    pairs[...] = table.reshape(len(Field), -1, 2).swapaxes(0, 1)
+    groups = ceil_div(count, _WAYS)
+    roots = np.full((groups, ceil_div(count, groups)), addresses[-1])
+    roots.flat[:count] = addresses[len(children) :][:count]
+    votes = np.insert(trees.weights[leaves], 0, trees.no_vote, axis=0)
+    first_targets = np.insert(trees.first_targets[leaves], 0, 0).astype(np.uint32)
     return Walk(
         out,
         rows,
         constant_view(questions // 2),
-        constant_view((questions % 2 == 0).astype(key_type) * never),
-        constant_view(roots.astype(key_type)),
-        constant_view(table),
+        constant_view((questions % 2 == 0).astype(table.dtype) * never),
+        constant_view(roots),
+        constant_view(pairs),
         trees.depth,
-        constant_view(trees.first_targets[placed].astype(np.uint32)) if is_narrow else None,
+        constant_view(first_targets) if votes.shape[1] < trees.target_count else None,
         constant_view(votes),
         trees.aggregate,
     )

@@ -71,11 +71,12 @@ class NumbaJitExecutionProvider(ExecutionProvider):
     def compile(self, fused_nodes: Sequence[FusedNodeAndGraph], context: SessionContext) -> list[NodeComputeInfo]:
         allocator = self.get_allocator()
         assert allocator is not None
-        infos = []
-        for fused in fused_nodes:
-            kind = Forest if is_forest(fused.graph.nodes[0]) else Partition
-            infos.append(NodeComputeInfo(kind(fused.graph, context, allocator, self._target)))
-        return infos
+        return [
+            NodeComputeInfo(Forest(graph, context, self._target))
+            if is_forest(graph.nodes[0])
+            else NodeComputeInfo(Partition(graph, context, allocator, self._target))
+            for graph in (fused.graph for fused in fused_nodes)
+        ]
 
 
 def _only_views(node: Node) -> bool:

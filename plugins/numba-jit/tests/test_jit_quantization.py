@@ -9,10 +9,14 @@ from jit import HOST, OTHER_WIDTHS, check_nodes, guard_bytes, jit_session, lower
 from ort_host.errors import InvalidArgument
 from ort_host_numba_jit import native, program
 from ort_host_numba_jit.native.target import AVX2, AVX512, NEON, SSE
+from ort_host_numba_jit.steps.integer_runs import RunTile
 from ort_host_numba_jit.steps.integer_tiles import BytePairDot, Dot, WordPairDot
 
 MICROSOFT = "com.microsoft"
 NARROW, WIDE = OTHER_WIDTHS
+needs_plain_avx2 = pytest.mark.skipif(
+    not HOST.has("avx2") or HOST.has("avxvnni") or HOST.has("avx512vnni"), reason="needs AVX2 without VNNI"
+)
 rng = np.random.default_rng(0)
 
 
@@ -67,7 +71,7 @@ def check_integer_product(a_type, b, b_zero, row_counts=(7, 2, 61), **settings):
     product = node("MatMulInteger", ["a", "b", "az", "bz"], ["y"])
     with lowered_steps() as programs:
         check_nodes([product], *feeds, constants={"b": b, "bz": b_zero}, **settings)
-    return next(step.tile.dot for step in programs[0] if hasattr(step, "tile"))
+    return next(step.tile for step in programs[0] if hasattr(step, "tile"))
 
 
 @pytest.mark.parametrize(
@@ -85,13 +89,40 @@ def test_an_integer_product_is_exact_for_any_weights(a_type, b_type, depth, colu
     check_integer_product(a_type, b, b_zero, (7, 2, 61, 1, 0), target=target)
 
 
-@pytest.mark.skipif(not HOST.has("avx2") or HOST.has("avxvnni") or HOST.has("avx512vnni"), reason="needs plain AVX2")
+@needs_plain_avx2
 @pytest.mark.parametrize("a_type", [np.uint8, np.int8])
 @pytest.mark.parametrize(("largest", "dot"), [(64, BytePairDot), (65, WordPairDot)])
 def test_the_saturating_instruction_serves_only_weights_that_cannot_saturate_it(a_type, largest, dot):
     b = rng.choice([-64, 64], (70, 19)).astype(np.int8)
     b[:2, 3] = [64, largest]
-    assert type(check_integer_product(a_type, b, np.int8(0))) is dot
+    assert type(check_integer_product(a_type, b, np.int8(0)).dot) is dot
+
+
+@needs_plain_avx2
+@pytest.mark.parametrize("target", [HOST, NARROW])
+def test_sums_in_16_bits_are_exact_at_their_bounds_and_with_outliers(target):
+    b = rng.choice([-32, 32], (256, 70)).astype(np.int8)
+    b[:, 0], b[:, 1], b[:, 50] = 32, -32, 0
+    b[5, 1], b[16:32, 20], b[-16:, -1], b[40:42, 50] = -33, -128, 127, 65
+    # Each column is driven to both ends of its range by some row.
+    a = np.concatenate([255 * (b.T > 0), 255 * (b.T < 0), codes(np.uint8, 3, 256)]).astype(np.uint8)
+    nodes = [node("MatMulInteger", ["a", "b"], ["p"]), node("Add", ["b", "c"], ["y"])]
+    feeds = [{"a": rows, "c": codes(np.int8, 70)} for rows in (a, a[90:92], a[69:70])]
+    with lowered_steps() as programs:
+        check_nodes(nodes, *feeds, outputs=["p", "y"], constants={"b": b}, target=target)
+    [tile] = (step.tile for step in programs[0] if hasattr(step, "tile"))
+    assert type(tile) is RunTile
+    np.testing.assert_array_equal(tile.unpack(tile.pack(b), b.shape), b)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_bell_shaped_weights_with_heavy_tails_are_exact(seed):
+    local = np.random.default_rng(seed)
+    depth, columns = 16 * local.integers(4, 30), local.integers(1, 60)
+    zero_point = [0, 117][seed % 2]
+    b = (local.standard_t(4, (depth, columns)) * local.uniform(5, 14)).clip(-117, 127) + zero_point
+    dtype = [np.int8, np.uint8][seed % 2]
+    check_integer_product([np.uint8, np.int8][seed // 3], b.astype(dtype), dtype(zero_point), (7, 2, 16))
 
 
 @pytest.mark.parametrize(("dtype", "target"), [(np.uint8, HOST), (np.int8, NARROW)], ids=["vnni", "neon"])

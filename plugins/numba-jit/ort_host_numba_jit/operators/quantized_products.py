@@ -8,11 +8,12 @@ import numpy as np
 
 from ort_host.sdk import Array, DType, GraphViewer, InvalidArgument, Node
 from ort_host_numba_jit.native import Target
-from ort_host_numba_jit.operators.quantization import BYTES, dynamic_quantize_linear, encode
+from ort_host_numba_jit.operators.quantization import BYTES, UINT8, dynamic_quantize_linear, encode
 from ort_host_numba_jit.operators.reductions import total
 from ort_host_numba_jit.rules import FLOAT32, MICROSOFT, lowers
 from ort_host_numba_jit.steps.block_product import BlockProduct, Blocks, ThinBlockProduct
-from ort_host_numba_jit.steps.integer_tiles import Dot, IntegerTile, shifted
+from ort_host_numba_jit.steps.integer_runs import RunTile
+from ort_host_numba_jit.steps.integer_tiles import BytePairDot, Dot, IntegerTile, WordPairDot, shifted
 from ort_host_numba_jit.steps.product import Product
 from ort_host_numba_jit.steps.tiles import Tile
 from ort_host_numba_jit.tensors.formulas import Result
@@ -56,7 +57,11 @@ def _study(matrix: Array, target: Target, zero_point: int) -> tuple[IntegerTile,
     fits = int(matrix.min()) - zero_point >= -128 and int(matrix.max()) - zero_point <= 127
     shift = zero_point if fits else 128 * (matrix.dtype == np.uint8)
     weights = shifted(matrix, shift)
-    return IntegerTile.of(Dot.fastest(target, weights), shift, matrix.shape[1], target), weights.sum(0, np.int32)
+    tile = IntegerTile.of(Dot.fastest(target, weights), shift, matrix.shape[1], target)
+    if isinstance(tile.dot, BytePairDot | WordPairDot):
+        runs = RunTile.of(BytePairDot(UINT8), shift, matrix.shape[1], target)
+        tile = runs if runs.suits(weights) else tile
+    return tile, weights.sum(0, np.int32)
 
 
 def _recode(t: Trace, a: View, dtype: DType) -> tuple[View, int]:
@@ -68,9 +73,9 @@ def _recode(t: Trace, a: View, dtype: DType) -> tuple[View, int]:
 
 
 def _multiply(t: Trace, codes: View, packed: View, tile: IntegerTile, columns: int) -> View:
-    codes = _padded(t, codes, round_up(codes.shape[-1], tile.dot.group))
+    codes = _padded(t, codes, round_up(int(codes.shape[-1]), tile.dot.group))
     out = t.empty(np.int32, [*codes.shape[:-1], columns])
-    groups = codes.slice(codes.rank - 1, 0, packed.shape[1], tile.dot.group)
+    groups = codes.slice(codes.rank - 1, 0, codes.shape[-1] // tile.dot.group, tile.dot.group)
     t.add(Product(Result(out), groups, packed, tile, is_packed=True))
     return out
 

@@ -51,8 +51,8 @@ class Blocks:
         lanes, per_byte = k.target.lanes, 8 // self.bits
         if self.zero_points is None:
             return k.constant(2 ** (self.bits - 1), np.float32)
-        if self.zero_points.dtype == np.float32:
-            return self.zero_points.at([panel, block, column]).load(lanes)
+        if self.zero_points.dtype != np.uint8:
+            return self.zero_points.at([panel, block, column]).load(lanes).astype(np.float32)
         packed = self.zero_points.at([panel, block // per_byte, column]).load(lanes).astype(np.int32)
         code: Value = (packed >> (block & (per_byte - 1)).astype(np.int32) * self.bits) & (2**self.bits - 1)
         return code.astype(np.float32)

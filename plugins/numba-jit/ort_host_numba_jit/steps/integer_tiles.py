@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ort_host.sdk import Array, DType
-from ort_host_numba_jit.native import Builder, Pointer, Target, Value
+from ort_host_numba_jit.native import Builder, Pointer, Target, Value, Variable
 from ort_host_numba_jit.steps.tiles import Tile
 from ort_host_numba_jit.tensors.sizes import Dim
 
-_UNROLL = 4
+_UNROLL = 2
 _PMADDWD = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 _PMADDUBSW = {4: "llvm.x86.ssse3.pmadd.ub.sw.128", 8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
 
@@ -59,14 +60,22 @@ class BytePairDot(Dot):
     """It saturates if two neighbouring products add up to more than 16 bits."""
 
     def add(self, k: Builder, total: Value, codes: Value, weights: Value) -> Value:
-        pairs = k.intrinsic(_PMADDUBSW[total.lanes], np.int16, 2 * total.lanes, codes, weights)
-        ones = k.constant(1, np.int16, pairs.lanes)
-        return total + k.intrinsic(_PMADDWD[total.lanes], np.int32, total.lanes, pairs, ones)
+        return total + widen_pairs(k, byte_pairs(k, codes, weights))
 
 
 class WordPairDot(Dot):
     def add(self, k: Builder, total: Value, codes: Value, weights: Value) -> Value:
         return total + k.intrinsic(_PMADDWD[total.lanes], np.int32, total.lanes, codes, weights.astype(np.int16))
+
+
+def byte_pairs(k: Builder, codes: Value, weights: Value) -> Value:
+    """The sum of each two neighbouring products, saturated to 16 bits."""
+    return k.intrinsic(_PMADDUBSW[codes.lanes // 4], np.int16, codes.lanes // 2, codes, weights)
+
+
+def widen_pairs(k: Builder, sums: Value) -> Value:
+    """The sum of each two neighbouring lanes of 16 bits, in 32."""
+    return k.intrinsic(_PMADDWD[sums.lanes // 2], np.int32, sums.lanes // 2, sums, k.constant(1, np.int16, sums.lanes))
 
 
 def _pairs_fit_16_bits(weights: Array) -> bool:
@@ -84,13 +93,10 @@ class IntegerTile(Tile):
     dot: Dot
     shift: int
 
-    @staticmethod
-    def of(dot: Dot, shift: int, columns: int, target: Target) -> IntegerTile:
+    @classmethod
+    def of(cls, dot: Dot, shift: int, columns: int, target: Target) -> Self:
         tile = Tile.for_columns(columns, target)
-        # Without a single instruction for it, a dot product needs two more registers.
-        spare = 1 if isinstance(dot, NeonDot | VnniDot) else 3
-        rows = min(tile.rows, (target.registers - spare - tile.vectors) // tile.vectors)
-        return IntegerTile(rows, tile.vectors, tile.lanes, dot, shift)
+        return cls(tile.rows, tile.vectors, tile.lanes, dot, shift)
 
     def multiply(
         self,
@@ -106,13 +112,8 @@ class IntegerTile(Tile):
         sums = [[k.variable(zero) for _ in range(self.vectors)] for _ in rows]
 
         def accumulate(first: Dim, steps: int) -> None:
-            for step in range(steps):
-                start = panel + first * self.width + step * self.width
-                weights = [(start + v * self.lanes).load(self.lanes).bitcast(np.int8) for v in range(self.vectors)]
-                for row, totals in zip(rows, sums, strict=True):
-                    codes = (row.cast(np.int32) + first)[step].splat(self.lanes).bitcast(self.dot.codes)
-                    for total, weight in zip(totals, weights, strict=True):
-                        total.value = self.dot.add(k, total.value, codes, weight)
+            for group in (first + step for step in range(steps)):
+                self._accumulate(k, sums, rows, group, panel + group * self.width, self.dot.add)
 
         rest = groups % _UNROLL
         with k.loop(0, groups - rest, _UNROLL) as position:
@@ -121,9 +122,31 @@ class IntegerTile(Tile):
         accumulate(groups - rest, rest)
         return [[total.value for total in totals] for totals in sums]
 
+    def _accumulate(
+        self,
+        k: Builder,
+        sums: Sequence[Sequence[Variable[Value]]],
+        rows: Sequence[Pointer],
+        group: Dim,
+        weights: Pointer,
+        add: Callable[[Builder, Value, Value, Value], Value],
+    ) -> None:
+        """Adds one group of each row times one row of a panel."""
+        vectors = self._load(weights, np.int8)
+        for row, totals in zip(rows, sums, strict=True):
+            codes = row.cast(np.int32)[group].splat(self.lanes).bitcast(self.dot.codes)
+            for total, vector in zip(totals, vectors, strict=True):
+                total.value = add(k, total.value, codes, vector)
+
+    def _load(self, row: Pointer, dtype: DTypeLike) -> list[Value]:
+        return [(row + vector * self.lanes).load(self.lanes).bitcast(dtype) for vector in range(self.vectors)]
+
     def pack(self, matrix: Array) -> Array:
+        return self._pack_groups(shifted(matrix, self.shift))
+
+    def _pack_groups(self, weights: Array) -> Array:
         """From [depth, columns] to [panels, groups, width]. Zeros fill up the last group."""
-        group, weights = self.dot.group, shifted(matrix, self.shift)
+        group = self.dot.group
         words = np.zeros((-(-len(weights) // group), weights.shape[1], group), np.int8)
         for place in range(group):
             words[: len(weights[place::group]), :, place] = weights[place::group]

@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import reduce
+from operator import or_
+from typing import Self
 
 import numpy as np
 
 from ort_host.sdk import Array
-from ort_host_numba_jit.native import Builder, Pointer, Value
+from ort_host_numba_jit.native import Builder, Pointer, Target, Value
 from ort_host_numba_jit.steps.loops import Span, share, sweep
 from ort_host_numba_jit.steps.step import Step
-from ort_host_numba_jit.tensors.sizes import Dim, ceil_div, maximum
+from ort_host_numba_jit.tensors.sizes import Dim, ceil_div, maximum, minimum, round_up
 from ort_host_numba_jit.tensors.views import View
 
-_BLOCK_BYTES = 16 << 10
-_MOST_BLOCK_ROWS = 128
+_BLOCK_BYTES = 64 << 10
+_FEWEST_BLOCK_ROWS = 8
 _FIRST_LEVELS = 10
 _FURTHER_LEVELS = 3
+
+
+class Field(IntEnum):
+    """A walk goes on to the `NEXT` node, or to its sibling if the key is greater. A leaf leads to itself."""
+
+    KEY = 0
+    THRESHOLD = 1
+    NEXT = 2
+    VOTES = 3
 
 
 def keys_of(thresholds: Array) -> Array:
@@ -37,9 +50,9 @@ def _key(x: Value) -> Value:
 class Walk(Step):
     """Combines the votes of all trees for each of `rows`. A unit is a block of rows.
 
-    A row is first turned into keys: one for each of `features`, with `missing_keys` in the place of NaN. A node is a
-    column of `table` with the position of a key, a threshold, and the next node, which is one further if the key is
-    greater. A leaf leads to itself. `roots` is [groups, trees that are walked together].
+    A row is first turned into keys: one for each of `features`, with `missing_keys` in the place of NaN. `table` is
+    [pairs of siblings, `Field`, 2], and a node is the flat position of its first field. `roots` is [groups, trees that
+    are walked together].
     """
 
     out: View
@@ -52,6 +65,7 @@ class Walk(Step):
     first_targets: View | None
     votes: View
     aggregate: str
+    blocks: Dim = 1
 
     @property
     def writes(self) -> tuple[View, ...]:
@@ -62,13 +76,8 @@ class Walk(Step):
         return int(self.missing_keys.size * self.missing_keys.dtype.itemsize)
 
     @property
-    def _block_rows(self) -> int:
-        return min(max(_BLOCK_BYTES // self._row_bytes, 8), _MOST_BLOCK_ROWS)
-
-    @property
     def units(self) -> Dim:
-        count = self.rows.shape[0]
-        return maximum(ceil_div(count, self._block_rows), 1)
+        return self.blocks
 
     @property
     def cycles(self) -> Dim:
@@ -76,7 +85,13 @@ class Walk(Step):
 
     @property
     def local_bytes(self) -> Dim:
-        return self._block_rows * self._row_bytes
+        return ceil_div(self.rows.shape[0], self.blocks) * self._row_bytes
+
+    def finish(self, target: Target, threads: int) -> Self:
+        # Each block reads all the trees, so there are as few as the cache and the threads allow.
+        count = self.rows.shape[0]
+        blocks = round_up(ceil_div(count, max(_BLOCK_BYTES // self._row_bytes, _FEWEST_BLOCK_ROWS)), threads)
+        return replace(self, blocks=maximum(minimum(blocks, count // _FEWEST_BLOCK_ROWS), 1))
 
     def emit(self, k: Builder, unit: Value) -> None:
         first, last = share(unit, self.units, self.rows.shape[0])
@@ -95,31 +110,29 @@ class Walk(Step):
             keys[position] = k.where(x != x, self.missing_keys.at([position]).load(), _key(x))
 
     def _leaves(self, k: Builder, group: Value, keys: Pointer) -> list[Value]:
+        """The row of `votes` that each tree of a group chooses."""
         walks = [k.variable(self.roots.at([group, way]).load()) for way in range(self.roots.shape[1])]
 
-        def field(node: Value, column: int) -> Value:
-            return self.table.at([column, node.astype(np.int64)]).load()
+        def read(node: Value, field: Field) -> Value:
+            return (self.table.at([]) + node)[2 * field]
 
         def descend(levels: Dim) -> None:
             with k.loop(levels):
                 for walk in walks:
-                    position, threshold, following = (field(walk.value, column) for column in range(3))
-                    walk.value = following + (threshold < keys[position]).astype(following.dtype)
+                    is_greater = read(walk.value, Field.THRESHOLD) < keys[read(walk.value, Field.KEY)]
+                    walk.value = (read(walk.value, Field.NEXT) + is_greater.astype(self.table.dtype)).astype(np.int64)
 
         if self.depth <= _FIRST_LEVELS:
             descend(self.depth)
-            return [walk.value for walk in walks]
-        levels = k.variable(_FIRST_LEVELS)
-        with k.loop_while(lambda: levels.value > 0):
-            descend(levels.value)
-            unfinished = k.constant(0, self.table.dtype)
-            for walk in walks:
-                unfinished |= walk.value ^ field(walk.value, 2)
-            levels.value = k.where(unfinished != 0, _FURTHER_LEVELS, 0)
-        return [walk.value for walk in walks]
+        else:
+            levels = k.variable(_FIRST_LEVELS)
+            with k.loop_while(lambda: levels.value > 0):
+                descend(levels.value)
+                moves = [walk.value ^ read(walk.value, Field.NEXT).astype(np.int64) for walk in walks]
+                levels.value = k.where(reduce(or_, moves) != 0, _FURTHER_LEVELS, 0)
+        return [read(walk.value, Field.VOTES).astype(np.int64) for walk in walks]
 
     def _vote(self, k: Builder, leaves: Sequence[Value], totals: Pointer) -> None:
-        leaves = [leaf.astype(np.int64) for leaf in leaves]
         if self.first_targets is None:
             self._combine(k, leaves, totals)
             return
