@@ -3,7 +3,9 @@ import pytest
 
 import ort_host
 from graphs import JIT, make_model, node, run
-from jit import HOST, OTHER_WIDTHS, assert_same, check_nodes, lowered_steps
+from jit import HOST, OTHER_WIDTHS, assert_same, check_nodes, jit_session, lowered_steps
+from ort_host_numba_jit.native.compiler import object_code
+from ort_host_numba_jit.native.target import AVX512, NEON
 
 rng = np.random.default_rng(0)
 TARGETS = [HOST, *OTHER_WIDTHS]
@@ -155,11 +157,11 @@ def test_pad_takes_any_amounts_at_run_time(mode):
 
 
 @pytest.mark.parametrize("transform", ["asymmetric", "half_pixel", "align_corners"])
-@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 @pytest.mark.parametrize("scales", [(2, 3), (0.6, 1.5)])
 def test_resize_agrees_with_the_cpu_provider(transform, mode, scales):
     nodes = [node("Resize", ["x", "", "scales"], ["y"], mode=mode, coordinate_transformation_mode=transform)]
-    feeds = [{"x": floats(2, 3, *sizes)} for sizes in ((2, 2), (5, 9), (8, 7))]
+    feeds = [{"x": floats(2, 3, *sizes)} for sizes in ((2, 2), (5, 9), (8, 1), (0, 3))]
     check_nodes(nodes, *feeds, constants={"scales": np.float32([1, 1, *scales])})
 
 
@@ -187,3 +189,61 @@ def test_an_operator_reads_the_layout_that_a_convolution_leaves(last):
 def test_fused_conv_adds_and_activates(activation, parameters):
     fused = node("FusedConv", ["x", "w", "b", "x"], ["y"], domain="com.microsoft", activation=activation, **parameters)
     check_nodes([fused], {"x": floats(2, 9, 4, 5)}, constants={"w": floats(9, 9, 1, 1), "b": floats(9)})
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_resizing_to_a_multiple_of_the_input_is_lowered_once(mode):
+    nodes = [
+        node("Shape", ["x"], ["shape"]),
+        node("Mul", ["shape", "factors"], ["sizes"]),
+        node("Resize", ["x", "", "", "sizes"], ["y"], mode=mode),
+    ]
+    feeds = [{"x": floats(2, 3, *sizes)} for sizes in ((4, 4), (2, 9), (8, 7))]
+    with lowered_steps() as programs:
+        check_nodes(nodes, *feeds, constants={"factors": np.array([1, 1, 2, 3])})
+    assert len(programs) == 1
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_operands_are_transposed_in_blocks_of_any_size(target):
+    nodes = [node("Transpose", ["a"], ["t"], perm=[2, 1, 0]), node("Sub", ["b", "t"], ["y"])]
+    sizes = [(33, 17), (64, 64), (65, 129), (2, 7), (130, 3)]
+    feeds = [{"a": floats(columns, 2, rows), "b": floats(rows, 2, columns)} for rows, columns in sizes]
+    check_nodes(nodes, *feeds, target=target)
+
+
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize("ceil_mode", [0, 1])
+def test_a_single_plane_is_pooled_along_its_rows(op_type, ceil_mode):
+    pool = node(op_type, ["x"], ["y"], kernel_shape=[3, 2], strides=[3, 2], pads=[1, 0, 1, 1], ceil_mode=ceil_mode)
+    check_nodes([pool], *({"x": floats(2, 1, size, 2 * size + 1)} for size in (9, 10, 2)))
+
+
+@pytest.mark.parametrize(("kernel", "stride", "pads"), [(8, 4, [2, 2]), (6, 2, [5, 0]), (3, 1, [0, 0])])
+def test_the_phases_of_a_long_transposed_convolution_share_one_winograd_step(kernel, stride, pads):
+    nodes = [node("ConvTranspose", ["x", "w", "b"], ["y"], strides=[stride], pads=pads)]
+    feeds = [{"x": floats(2, 48, length)} for length in (100, 2, 37)]
+    with lowered_steps() as programs:
+        check_nodes(nodes, *feeds, constants={"w": floats(48, 33, kernel), "b": floats(33)}, tolerance=3e-5)
+    assert kinds(programs[0]).count("Winograd") == 1
+
+
+@pytest.mark.parametrize("target", [AVX512, NEON], ids=["avx512", "neon"])
+def test_the_kernels_of_a_network_compile_for_other_processors(target, monkeypatch):
+    nodes = [
+        node("Conv", ["x", "a"], ["p"], pads=[1] * 4),
+        node("Conv", ["p", "b"], ["q"], group=33),
+        node("Conv", ["q", "c"], ["y"], pads=[1] * 4),
+    ]
+    weights = {"a": floats(33, 33, 3, 3), "b": floats(33, 1, 3, 3), "c": floats(1, 33, 3, 3)}
+    feed = {"x": floats(1, 33, 20, 20)}
+    compiled = {}
+
+    def compile_only(kernel, _):
+        compiled[type(kernel.step).__name__] = object_code(kernel, target)
+        return 0
+
+    monkeypatch.setattr("ort_host_numba_jit.program.load", compile_only)
+    monkeypatch.setattr("ort_host_numba_jit.partition.Partition._run", lambda *_: None)
+    jit_session(make_model(nodes, feed, constants=weights, dynamic=True), target).run(None, feed)
+    assert {"Winograd", "Stencil", "Border", "Dots"} <= {name for name, code in compiled.items() if code}

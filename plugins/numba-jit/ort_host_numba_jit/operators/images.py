@@ -1,14 +1,9 @@
 """Operators on [batch, channels, positions...] that have no window, and the layout that all of them prefer."""
 
-import math
 from collections.abc import Sequence
-from functools import partial
 
-from ort_host.sdk import GraphViewer, InvalidArgument, Node
-from ort_host_numba_jit.operators.normalization import from_axis
-from ort_host_numba_jit.operators.padding import along
-from ort_host_numba_jit.rules import FLOAT32, FLOATS, lowers
-from ort_host_numba_jit.steps.rows import Normalize
+from ort_host.sdk import InvalidArgument
+from ort_host_numba_jit.rules import lowers
 from ort_host_numba_jit.tensors.sizes import Dim, is_fixed
 from ort_host_numba_jit.tensors.views import View
 from ort_host_numba_jit.trace import Trace, Unsupported, layout_of
@@ -30,46 +25,7 @@ def with_channels_last(t: Trace, x: View) -> View:
 def per_channel(weights: View, x: View) -> View:
     if x.rank < 2 or weights.shape != x.shape[1:2]:
         raise InvalidArgument(f"weights of shape {list(weights.shape)} do not fit an input of shape {list(x.shape)}")
-    return along(weights, 1, x)
-
-
-def _only_inference(node: Node, graph: GraphViewer) -> str | None:
-    if node.attributes.get("training_mode") or any(node.outputs[1:]) or not node.attributes.get("spatial", 1):
-        return "it only normalizes each channel with given statistics"
-    return None
-
-
-@lowers("BatchNormalization", dtypes=FLOATS, check=_only_inference)
-def batch_norm(t: Trace, x: View, *weights: View, epsilon: float) -> View:
-    if x.rank < 2 or any(view.shape != x.shape[1:2] for view in weights):
-        raise Unsupported("the weights are not one for each channel")
-    scale, bias, mean, variance = (t.cast(view, x.dtype) for view in weights)
-    factor = t.apply("divide", scale, t.apply("sqrt", t.apply("add", variance, epsilon)))
-    return _scale_and_shift(t, t.apply("subtract", x, per_channel(mean, x)), factor, bias)
-
-
-@lowers("InstanceNormalization", dtypes=FLOAT32)
-def instance_norm(t: Trace, x: View, scale: View, bias: View, *, epsilon: float) -> View:
-    if x.rank < 3:
-        raise Unsupported("the input has no spatial axis")
-    return _scale_and_shift(t, from_axis(t, partial(Normalize, epsilon=epsilon, centred=True), x, 2), scale, bias)
-
-
-@lowers("GroupNormalization", since=18, dtypes=FLOAT32)
-def group_norm(t: Trace, x: View, scale: View, bias: View, *, epsilon: float, num_groups: int) -> View:
-    if x.rank < 2 or num_groups < 1 or x.shape[1] % num_groups:
-        raise InvalidArgument(
-            f"the channels of an input of shape {list(x.shape)} do not form {num_groups} equal groups"
-        )
-    groups = t.reshape(x, [x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups])
-    if t.node.version < 21:
-        return t.reshape(instance_norm(t, groups, scale, bias, epsilon=epsilon), x.shape)
-    y = from_axis(t, partial(Normalize, epsilon=epsilon, centred=True), groups, 2)
-    return _scale_and_shift(t, t.reshape(y, x.shape), scale, bias)
-
-
-def _scale_and_shift(t: Trace, x: View, scale: View, bias: View) -> View:
-    return t.apply("add", t.apply("multiply", x, per_channel(scale, x)), per_channel(bias, x))
+    return split(weights, [1, *weights.shape, *[1] * (x.rank - 2)])
 
 
 @lowers("DepthToSpace")

@@ -1,5 +1,6 @@
 """Pools."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ import numpy as np
 from ort_host.sdk import InvalidArgument, Window, windows
 from ort_host_numba_jit.operators.images import empty_image, with_channels_last
 from ort_host_numba_jit.operators.normalization import only_first_output
+from ort_host_numba_jit.operators.padding import padded
 from ort_host_numba_jit.operators.reductions import reduce
 from ort_host_numba_jit.rules import FLOATS, NUMBERS, lowers
 from ort_host_numba_jit.steps.stencil import Stencil
@@ -18,6 +20,7 @@ from ort_host_numba_jit.tensors.views import View
 from ort_host_numba_jit.trace import Trace
 from ort_host_numba_jit.weights import constant_view
 
+_MOST_SHIFTS = 12
 _ROW_BY_ROW_FROM = 1 << 17  # A large image is first pooled along its rows, which threads can share.
 
 
@@ -30,10 +33,23 @@ def slide(
     neutral: float = 0,
 ) -> View:
     """Combines each window of each channel, as `Stencil` describes."""
+    is_planar = 2 * x.shape[1] <= t.target.lanes if is_fixed(x.shape[1]) else False
+    if is_planar and weights is None and is_fixed(x.strides[-1], 1) and max(w.kernel for w in geometry) <= _MOST_SHIFTS:
+        return _slide_over_planes(t, x, geometry, operation, neutral)
     out = empty_image(t, x, x.shape[1], [window.output for window in geometry])
     source = with_channels_last(t, x).move_to_end([1])
     t.add(Stencil(Result(out.move_to_end([1])), source, tuple(geometry), weights, operation, neutral))
     return out
+
+
+def _slide_over_planes(t: Trace, x: View, geometry: Sequence[Window], operation: str, neutral: float) -> View:
+    """For too few channels to fill a vector: combines shifted views, along one axis after another."""
+    for axis, window in enumerate(geometry, 2):
+        beyond = window.after + (window.stride - 1 if t.node.attributes.get("ceil_mode") else 0)
+        x = padded(t, x, {axis: (window.before, beyond)}, None, neutral)
+        taps = [x.slice(axis, tap * window.dilation, window.output, window.stride) for tap in range(window.kernel)]
+        x = functools.reduce(functools.partial(t.apply, operation), taps)
+    return x
 
 
 @lowers("MaxPool", dtypes=NUMBERS, check=only_first_output)
@@ -57,15 +73,15 @@ def average_pool(t: Trace, x: View, *, kernel_shape: Sequence[int], count_includ
 
 @lowers("GlobalAveragePool", dtypes=FLOATS)
 def global_average_pool(t: Trace, x: View) -> View:
-    return t.apply("divide", _pool_globally("add", t, x), math.prod(x.shape[2:]))
+    return t.apply("divide", pool_globally("add", t, x), math.prod(x.shape[2:]))
 
 
 @lowers("GlobalMaxPool", dtypes=FLOATS)
 def global_max_pool(t: Trace, x: View) -> View:
-    return _pool_globally("maximum", t, x)
+    return pool_globally("maximum", t, x)
 
 
-def _pool_globally(operation: str, t: Trace, x: View) -> View:
+def pool_globally(operation: str, t: Trace, x: View) -> View:
     if x.rank < 2:
         raise InvalidArgument(f"the input needs a batch and a channel axis, but has shape {list(x.shape)}")
     if x.rank > 3 and hint(math.prod(x.shape[1:])) >= _ROW_BY_ROW_FROM:

@@ -1,19 +1,21 @@
 """Resize and its forerunner Upsample."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
-import numpy as np
-
 from ort_host.sdk import Array, GraphViewer, Node, Sampling, axis_sampling, resized_axes
+from ort_host_numba_jit.operators.generators import positions
 from ort_host_numba_jit.operators.images import split
 from ort_host_numba_jit.operators.padding import along, take
 from ort_host_numba_jit.rules import FLOATS, lowers
-from ort_host_numba_jit.tensors.sizes import Dim, hint, same
+from ort_host_numba_jit.tensors.sizes import Dim, hint, is_fixed, same
 from ort_host_numba_jit.tensors.views import View
-from ort_host_numba_jit.trace import Trace, Unsupported, layout_of
+from ort_host_numba_jit.trace import Trace, layout_of
 from ort_host_numba_jit.weights import constant_view
 
+_REACH = 3  # No output reads further from its own element.
 # Under these, where an output lies between its neighbours does not depend on the size of the axis.
 _UNIFORM = ("asymmetric", "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn")
 
@@ -44,50 +46,83 @@ def _numbers(operand: Array | None) -> Sequence[Any]:
 
 def _resize(t: Trace, x: View, scales: Sequence[float], sizes: Sequence[Dim]) -> View:
     attributes = t.node.attributes
-    if attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
-        x, sizes = split(x, [*map(int, x.shape)]), [*map(int, sizes)]
     axes = resized_axes([*map(hint, x.shape)], attributes, (), scales, [*map(hint, sizes)])
     if x.size == 0:
-        raise Unsupported("the input is empty")
+        _hold(*x.shape, *sizes)
+        return t.empty(x.dtype, [resized.output for resized in axes])
     requested = dict(zip((axis % x.rank for axis in attributes.get("axes") or range(x.rank)), sizes, strict=False))
-    repeats = [1] * x.rank
+    if attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        _hold(*x.shape, *sizes)
+        requested = {}
+    repeats: list[Dim] = [1] * x.rank
     for axis, resized in enumerate(axes):
-        sampling, factor = axis_sampling(resized, attributes), resized.output // resized.size
-        wanted = requested.get(axis, x.shape[axis] * factor)
-        is_whole = resized.length == factor * resized.size and same(wanted, x.shape[axis] * factor)
-        if is_whole and _only_repeats(sampling, factor, attributes):
-            repeats[axis] = factor
+        size, factor = x.shape[axis], resized.output // resized.size
+        if is_fixed(size, 1):
+            repeats[axis] = requested.get(axis, resized.output)
+            continue
+        is_whole = factor and resized.length == factor * resized.size
+        period = _period(factor, attributes) if is_whole else None
+        if period is None or not same(requested.get(axis, size * factor), size * factor):
+            # The tables are for these sizes alone. Their length stays symbolic so that other sizes share the kernels.
+            length = requested.get(axis, size - resized.size + resized.output)
+            _hold(size, length)
+            x = _blend(t, x, axis, *_tabled_taps(axis_sampling(resized, attributes), length))
+        elif period.indices.any():
+            x = _blend(t, x, axis, *_periodic_taps(t, period, size))
         else:
-            # The tables hold for these sizes alone.
-            int(x.shape[axis]), int(wanted)
-            x = _resample(t, x, axis, sampling)
+            repeats[axis] = factor
     return repeat(t, x, repeats)
 
 
-def _only_repeats(sampling: Sampling, factor: int, attributes: Mapping[str, Any]) -> bool:
-    """Whether each element is repeated `factor` times, on an axis of any size."""
+def _hold(*sizes: Dim) -> None:
+    """Ties the lowering to the present values."""
+    for size in sizes:
+        int(size)
+
+
+def _period(factor: int, attributes: Mapping[str, Any]) -> Sampling | None:
+    """What the outputs of one element read, counted from it, if that is the same on every axis of any size."""
     transform = attributes.get("coordinate_transformation_mode", "asymmetric")
-    repeated = np.arange(len(sampling.indices))[:, None] // factor
-    return (factor == 1 or transform in _UNIFORM) and np.array_equal(sampling.indices, repeated)
+    if factor > 1 and (transform not in _UNIFORM or attributes.get("exclude_outside")):
+        return None
+    [probe] = resized_axes([2 * _REACH + 1], {}, (), [factor])
+    sampling = axis_sampling(probe, attributes)
+    middle = slice(_REACH * factor, (_REACH + 1) * factor)
+    return Sampling(sampling.indices[middle] - _REACH, sampling.weights[middle], sampling.outside[middle])
 
 
-def repeat(t: Trace, x: View, counts: Sequence[int]) -> View:
+def _periodic_taps(t: Trace, period: Sampling, size: Dim) -> tuple[list[View], list[View]]:
+    shape, elements = [size, len(period.indices)], positions(t, size).insert(1)
+    places, weights = [], []
+    for offsets, shares in zip(period.indices.T, period.weights.T, strict=True):
+        moved = t.apply("add", elements, constant_view(offsets))
+        places.append(t.reshape(t.apply("minimum", t.apply("maximum", moved, 0), size - 1), [moved.size]))
+        weights.append(t.reshape(constant_view(shares).broadcast(shape), [moved.size]))
+    return places, weights
+
+
+def _tabled_taps(sampling: Sampling, length: Dim) -> tuple[list[View], list[View]]:
+    places, weights = (
+        [replace(constant_view(column), shape=(length,)) for column in table.T]
+        for table in (sampling.indices, sampling.weights)
+    )
+    return places, weights
+
+
+def _blend(t: Trace, x: View, axis: int, places: Sequence[View], weights: Sequence[View]) -> View:
+    taps = [take(t, x, axis, view) for view in places]
+    if len(taps) == 1:
+        return taps[0]
+    shares = [along(t.cast(view, x.dtype), axis, taps[0]) for view in weights]
+    return reduce(partial(t.apply, "add"), map(partial(t.apply, "multiply"), taps, shares))
+
+
+def repeat(t: Trace, x: View, counts: Sequence[Dim]) -> View:
     """Repeats each element along each axis."""
-    if set(counts) <= {1}:
+    if all(is_fixed(count, 1) for count in counts):
         return x
     out = t.empty(x.dtype, [size * count for size, count in zip(x.shape, counts, strict=True)], layout_of([x]))
     for axis, count in enumerate(counts):
         x = x.insert(2 * axis + 1, count)
     t.assign(split(out, x.shape), x)
     return out
-
-
-def _resample(t: Trace, x: View, axis: int, sampling: Sampling) -> View:
-    first, *others = (take(t, x, axis, constant_view(places)) for places in sampling.indices.T)
-    if not others:
-        return first
-    weights = [along(constant_view(column), axis, first) for column in sampling.weights.T.astype(x.dtype)]
-    total = t.apply("multiply", first, weights[0])
-    for tap, weight in zip(others, weights[1:], strict=True):
-        total = t.apply("add", total, t.apply("multiply", tap, weight))
-    return total

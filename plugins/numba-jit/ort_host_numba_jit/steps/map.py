@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
 
 from ort_host_numba_jit.native import Builder, Target, Value
 from ort_host_numba_jit.steps.loops import Odometer, share, unravel, write_row
 from ort_host_numba_jit.steps.step import FusingStep, Step
-from ort_host_numba_jit.tensors.sizes import Dim, ceil_div, is_fixed, minimum
+from ort_host_numba_jit.steps.transposing import TransposingMap
+from ort_host_numba_jit.tensors.formulas import Result
+from ort_host_numba_jit.tensors.sizes import Dim, ceil_div, hint, is_fixed, minimum
 from ort_host_numba_jit.tensors.views import View, merge_axes
 
 _ELEMENTS_PER_UNIT = 4096
@@ -33,9 +34,12 @@ class Map(FusingStep):
     def cycles(self) -> Dim:
         return self.result.out.size * (2 + len(self.result.formula.terms)) // 8
 
-    def finish(self, target: Target, threads: int) -> Self:
+    def finish(self, target: Target, threads: int) -> Step:
         views = merge_axes([view.transpose(self.result.out.order) for view in self.result.views])
-        return replace(self, result=self.result.with_views([view if view.rank else view.insert(0) for view in views]))
+        result = self.result.with_views([view if view.rank else view.insert(0) for view in views])
+        if transposing := TransposingMap.of(result, target):
+            return replace(transposing, nodes=self.nodes)
+        return replace(self, result=_with_long_rows(result, target))
 
     def emit(self, k: Builder, unit: Value) -> None:
         *rows, columns = self.result.out.shape
@@ -47,6 +51,15 @@ class Map(FusingStep):
         position = Odometer(k, rows, first)
         with k.loop(first, last):
             write_row(k, self.result, position.next(), start, count)
+
+
+def _with_long_rows(result: Result, target: Target) -> Result:
+    """Copying rows that fill little of a vector is slower than copying element by element along a longer axis."""
+    long = [axis for axis, size in enumerate(result.out.shape) if hint(size) >= 2 * target.lanes]
+    columns = result.out.shape[-1]
+    if not (long and result.formula.is_plain and is_fixed(columns) and 2 * columns <= target.lanes):
+        return result
+    return result.with_views([view.move_to_end(long[-1:]) for view in result.views])
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 from ort_host.sdk import InvalidArgument, Node
 from ort_host_numba_jit.native import Builder, Target, Value
@@ -48,7 +48,7 @@ class Step:
         """How much of `k.local` it uses."""
         return 0
 
-    def finish(self, target: Target, threads: int) -> Self:
+    def finish(self, target: Target, threads: int) -> Step:
         """Settles loop order and blocking, once fusion is over."""
         return self
 

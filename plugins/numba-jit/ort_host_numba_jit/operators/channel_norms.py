@@ -1,0 +1,67 @@
+"""Norms whose weights are one for each channel. They work in whatever layout their input has."""
+
+import math
+
+from ort_host.sdk import GraphViewer, InvalidArgument, Node
+from ort_host_numba_jit.operators.images import per_channel
+from ort_host_numba_jit.operators.pooling import pool_globally
+from ort_host_numba_jit.operators.reductions import total
+from ort_host_numba_jit.rules import FLOATS, lowers
+from ort_host_numba_jit.tensors.sizes import Dim, is_fixed
+from ort_host_numba_jit.tensors.views import View
+from ort_host_numba_jit.trace import Trace, Unsupported
+
+
+def _only_inference(node: Node, graph: GraphViewer) -> str | None:
+    if node.attributes.get("training_mode") or any(node.outputs[1:]) or not node.attributes.get("spatial", 1):
+        return "it only normalizes each channel with given statistics"
+    return None
+
+
+@lowers("BatchNormalization", dtypes=FLOATS, check=_only_inference)
+def batch_norm(t: Trace, x: View, *weights: View, epsilon: float) -> View:
+    if x.rank < 2 or any(view.shape != x.shape[1:2] for view in weights):
+        raise Unsupported("the weights are not one for each channel")
+    return _normalize(t, x, *(per_channel(t.cast(view, x.dtype), x) for view in weights), epsilon=epsilon)
+
+
+@lowers("InstanceNormalization", dtypes=FLOATS)
+def instance_norm(t: Trace, x: View, scale: View, bias: View, *, epsilon: float) -> View:
+    if x.rank < 3:
+        raise Unsupported("the input has no spatial axis")
+    return _normalize_groups(t, x, scale, bias, x.shape[1], epsilon)
+
+
+@lowers("GroupNormalization", since=18, dtypes=FLOATS)
+def group_norm(t: Trace, x: View, scale: View, bias: View, *, epsilon: float, num_groups: int) -> View:
+    if x.rank < 2 or num_groups < 1 or x.shape[1] % num_groups:
+        raise InvalidArgument(f"the channels of the shape {list(x.shape)} do not form {num_groups} equal groups")
+    if t.node.version < 21:
+        if not scale.shape == bias.shape == (num_groups,):
+            raise InvalidArgument(f"the weights must be one for each of {num_groups} groups")
+        members = x.shape[1] // num_groups
+        scale, bias = (t.reshape(view.insert(1, members), x.shape[1:2]) for view in (scale, bias))
+    return _normalize_groups(t, x, scale, bias, num_groups, epsilon)
+
+
+def _normalize_groups(t: Trace, x: View, scale: View, bias: View, groups: Dim, epsilon: float) -> View:
+    if x.size == 0:
+        return x
+    mean = _group_means(t, x, groups)
+    deviation = t.apply("subtract", x, mean)
+    variance = _group_means(t, t.apply("multiply", deviation, deviation), groups)
+    return _normalize(t, x, per_channel(scale, x), per_channel(bias, x), mean, variance, epsilon=epsilon)
+
+
+def _group_means(t: Trace, x: View, groups: Dim) -> View:
+    """The mean of its group, for each channel of each image."""
+    sums, members = pool_globally("add", t, x), x.shape[1] // groups
+    if not is_fixed(members, 1):
+        by_group = t.reshape(sums, [x.shape[0], groups, members])
+        sums = t.reshape(total(t, by_group, [2]).broadcast(by_group.shape), sums.shape)
+    return t.apply("divide", sums, members * math.prod(x.shape[2:]))
+
+
+def _normalize(t: Trace, x: View, scale: View, bias: View, mean: View, variance: View, *, epsilon: float) -> View:
+    factor = t.apply("divide", scale, t.apply("sqrt", t.apply("add", variance, epsilon)))
+    return t.apply("add", t.apply("multiply", t.apply("subtract", x, mean), factor), bias)
