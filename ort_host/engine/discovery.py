@@ -46,7 +46,8 @@ class InstalledProvider:
     def unavailable_reason(self) -> str | None:
         """Why it cannot be used: it is broken, or says that it cannot work on this machine."""
         try:
-            return self.provider_class.unavailable_reason() if self.provider_class else self.fault
+            with delay_forks():
+                return self.provider_class.unavailable_reason() if self.provider_class else self.fault
         except Exception as error:
             return f"its unavailable_reason raised {error!r}"
 
@@ -86,7 +87,7 @@ def check_provider(provider_class: type[ExecutionProvider]) -> str | None:
 
 @cache
 def installed_providers() -> Mapping[str, InstalledProvider]:
-    found = sorted(entry_points(group="ort_host.providers"), key=lambda entry_point: entry_point.name)
+    found = sorted(_entry_points("ort_host.providers"), key=lambda entry_point: entry_point.name)
     return {entry_point.name: InstalledProvider(entry_point) for entry_point in found}
 
 
@@ -106,7 +107,7 @@ def available_providers(*, defaults_only: bool = False) -> list[str]:
 def installed_tools() -> Mapping[str, object]:
     """The tool plugins that work, by distribution and name. A broken one is left out with a warning."""
     tools = {}
-    for entry_point in entry_points(group="ort_host.tools"):
+    for entry_point in _entry_points("ort_host.tools"):
         origin = f"{entry_point.name} from {_distribution(entry_point)}"
         try:
             tool = _load(entry_point)
@@ -130,10 +131,17 @@ def origin_of(provider: ExecutionProvider) -> str:
     return f"{provider.type} from {module}"
 
 
+def _entry_points(group: str) -> list[EntryPoint]:
+    # importlib_metadata imports modules as it goes.
+    with delay_forks():
+        return list(entry_points(group=group))
+
+
 def _load(entry_point: EntryPoint) -> Any:
     with delay_forks():
         return entry_point.load()
 
 
 def _distribution(entry_point: EntryPoint) -> str:
-    return f"{entry_point.dist.name} {entry_point.dist.version}" if entry_point.dist else entry_point.module
+    with delay_forks():
+        return f"{entry_point.dist.name} {entry_point.dist.version}" if entry_point.dist else entry_point.module

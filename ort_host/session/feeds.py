@@ -64,7 +64,8 @@ def _as_array(name: str, value: Any, expected: ValueType) -> Array:
     if not isinstance(value, list | tuple | int | float | str):
         raise InvalidArgument(f"input '{name}' is {type(value).__name__}, but the model takes {expected}")
     try:
-        return np.array(value, expected.dtype)
+        with np.errstate(over="ignore"):
+            return np.array(value, expected.dtype)
     except (ValueError, TypeError, OverflowError) as error:
         raise InvalidArgument(f"input '{name}' cannot be read as {expected}: {error}") from error
 

@@ -1,7 +1,7 @@
 """A model's inputs and outputs."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -90,7 +90,14 @@ class Signature:
 
 
 def _output_type(declared: ValueType, inferred: ValueType) -> ValueType:
-    return declared if declared.is_known and (declared.shape is not None or inferred.shape is None) else inferred
+    """What the model declares, with the sizes that it leaves free and inference found."""
+    if not declared.is_known or (declared.shape is None and inferred.shape is not None):
+        return inferred
+    if not (declared.shape and inferred.shape and len(declared.shape) == len(inferred.shape)):
+        return declared
+    pairs = zip(declared.shape, inferred.shape, strict=True)
+    shape = [found if isinstance(found, int) and not isinstance(size, int) else size for size, found in pairs]
+    return replace(declared, shape=tuple(shape))
 
 
 def _node_arg(name: str, value_type: ValueType) -> NodeArg:
