@@ -7,7 +7,7 @@ from dataclasses import replace
 from ort_host.sdk import GraphViewer, InvalidArgument, Node, Window, transposed_windows, windows
 from ort_host_numba_jit.operators import elementwise
 from ort_host_numba_jit.operators.filters import apply_filters, by_group, contiguous, empty_maps, patches_of
-from ort_host_numba_jit.operators.images import empty_image, per_channel, split, with_channels_last
+from ort_host_numba_jit.operators.images import per_channel, split, with_channels_last
 from ort_host_numba_jit.operators.pooling import slide
 from ort_host_numba_jit.operators.resizing import repeat
 from ort_host_numba_jit.operators.short_convolutions import cheapest_transforms, convolve_transformed
@@ -68,18 +68,27 @@ def conv_transpose(t: Trace, x: View, w: View, bias: View | None = None, *, grou
         raise InvalidArgument(f"weights {list(w.shape)} in {group} groups do not fit {x.shape[1]} input channels")
     geometry = transposed_windows(x.shape[2:], kernel, t.node.attributes)
     plain = [_plain_window(window, size) for window, size in zip(geometry, x.shape[2:], strict=True)]
+    if bias and bias.shape != (maps * group,):
+        raise InvalidArgument(f"a bias of shape {list(bias.shape)} does not fit {maps * group} output channels")
     y = _all_phases_at_once(t, x, w, bias, geometry[0], plain[0]) if x.rank == 3 and group == 1 else None
     if y is None:
-        y = empty_maps(
-            t, x, maps * group, group, [own.output * w.stride for own, w in zip(plain, geometry, strict=True)]
-        )
-        filters = split(w, [group, channels // group, maps, *kernel]).move_to_end([1, 2])
-        operands = by_group(y, group), patches_of(t, x, plain, group), filters
-        for phases in itertools.product(*map(_phases, geometry)):
-            apply_filters(t, *_for_phases(*operands, geometry, phases), 1 + len(geometry))
+        y = _phase_by_phase(t, x, w, geometry, plain, group)
         y = t.apply("add", y, per_channel(bias, y)) if bias else y
     for axis, window in enumerate(geometry, 2):
         y = y.slice(axis, int(window.before) % window.stride, window.output)
+    return y
+
+
+def _phase_by_phase(
+    t: Trace, x: View, w: View, geometry: Sequence[Window], plain: Sequence[Window], groups: int
+) -> View:
+    channels, maps, *kernel = w.shape
+    sizes = [own.output * window.stride for own, window in zip(plain, geometry, strict=True)]
+    y = empty_maps(t, x, maps * groups, groups, sizes)
+    filters = split(w, [groups, channels // groups, maps, *kernel]).move_to_end([1, 2])
+    operands = by_group(y, groups), patches_of(t, x, plain, groups), filters
+    for phases in itertools.product(*map(_phases, geometry)):
+        apply_filters(t, *_for_phases(*operands, geometry, phases), 1 + len(geometry))
     return y
 
 
@@ -93,11 +102,10 @@ def _all_phases_at_once(t: Trace, x: View, w: View, bias: View | None, window: W
     if not (axes := cheapest_transforms(t, x, filters, [plain])):
         return None
     y = convolve_transformed(t, x, filters, [plain], axes)
-    out = replace(empty_image(t, x, maps, [plain.output * window.stride]), buffer=y.buffer)
     if bias:
-        repeated = contiguous(t, per_channel(bias, out).transpose([1]).insert(0, window.stride))
-        out = replace(out, buffer=t.apply("add", y, per_channel(split(repeated, y.shape[1:2]), y)).buffer)
-    return out
+        repeated = contiguous(t, bias.insert(0, window.stride))
+        y = t.apply("add", y, per_channel(split(repeated, [repeated.size]), y))
+    return t.reshape(y.transpose([0, 2, 1]), [x.shape[0], plain.output * window.stride, maps]).transpose([0, 2, 1])
 
 
 def _plain_window(window: Window, size: Dim) -> Window:

@@ -25,7 +25,8 @@ _TRANSFORMING_A_VALUE = 4
 def cheapest_transforms(t: Trace, x: View, w: View, geometry: Sequence[Window]) -> tuple[ToomCook, ...] | None:
     """What suits the present sizes, or None for the direct way. Any choice is right for other sizes too."""
     kernel, channels, maps = [window.kernel for window in geometry], x.shape[1], math.prod(w.shape[: 1 - x.rank])
-    if not w.buffer.is_constant or any(w.stride > 1 for w in geometry) or max(kernel) == 1 or maps < t.target.lanes:
+    is_strided = any(window.stride > 1 for window in geometry)
+    if not w.buffer.is_constant or is_strided or x.size == 0 or max(kernel) == 1 or maps < t.target.lanes:
         return None
     batch = hint(x.shape[0])
     best, least = None, w.size * (batch * math.prod(hint(window.output) for window in geometry) + _FETCHING_A_WEIGHT)

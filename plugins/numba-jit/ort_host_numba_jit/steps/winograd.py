@@ -172,14 +172,8 @@ class Winograd(ReadingStep):
             places = [start + offset * window.dilation - window.before for start, offset, window in offsets]
             exists = reduce(Value.__and__, map(is_within, places, self.sizes))
             # A row may load what is the same for all channels at once, so it must start within the source.
-            safe = [k.where(exists, place, 0) for place in places]
-            readers.append(
-                (
-                    exists,
-                    Row(k, self.source, [corner[0], *safe]),
-                    self._following(self.source.views, [corner[0], *safe]),
-                )
-            )
+            safe = [corner[0], *(k.where(exists, place, 0) for place in places)]
+            readers.append((exists, Row(k, self.source, safe), self._following(self.source.views, safe)))
 
         def transform(span: Span) -> None:
             values = []
