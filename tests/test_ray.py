@@ -20,7 +20,7 @@ pq = pytest.importorskip("pyarrow.parquet")
 
 pytestmark = pytest.mark.heavy
 
-FILES, ROWS_IN_A_FILE, STEPS = 40, 20, 15_000
+FILES, ROWS_IN_A_FILE, STEPS = 4, 80, 10_000
 ROWS = FILES * ROWS_IN_A_FILE
 
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,10 +14,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ort_host.cli.display import progress
+from ort_host.cli.text import warn
 from ort_host.errors import Error, Fail, InvalidArgument
 from ort_host.ray import Predictor
 
 _ROW_GROUP_BYTES = 64 << 20
+_BLOCKS_FOR_A_WORKER = 16
+_SMALL_BLOCK_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -66,24 +70,22 @@ def run_on_cluster(job: Job, target: Path, address: str, workers: int | None, cp
     """Has the workers write a folder of files, with the rows in any order."""
     next(_results(job))  # Most mistakes show in the first rows, before a cluster is put to work.
     with _connected(address) as ray:
-        total = int(ray.cluster_resources().get("CPU", 0))
-        logging.getLogger("ray.data").setLevel(logging.ERROR)
-        if total <= cpus * (workers or 1):
-            logging.getLogger("ort_host").warning(
-                "the cluster has %d CPUs, and this waits for %d: reading and writing take one beside the workers'",
-                total,
-                cpus * (workers or 1) + 1,
-            )
-        size = {"size": workers} if workers else {"min_size": 1, "max_size": max((total - 1) // cpus, 1)}
-        ray.data.DataContext.get_current().enable_progress_bars = sys.stderr.isatty()
+        total, needed = int(ray.cluster_resources().get("CPU", 0)), cpus * (workers or 1) + 1
+        if total < needed:
+            warn(f"the cluster has {total} CPUs, and the job may wait for {needed}: reading takes one of its own")
+        most = workers or max((total - 1) // cpus, 1)
         rows = ray.data.read_parquet([str(path.absolute()) for path in job.files], partitioning=None)
+        # Ray sizes blocks by their bytes, and would give all of a small but costly input to one worker.
+        blocks = most * _BLOCKS_FOR_A_WORKER
+        if sum(path.stat().st_size for path in job.files) < blocks * _SMALL_BLOCK_BYTES:
+            rows = rows.repartition(target_num_rows_per_block=max(job.rows // blocks, job.batch_size))
         results = rows.map_batches(
             Predictor,
             fn_constructor_kwargs=dict(job.predictor),
             batch_format="pyarrow",
             batch_size=job.batch_size,
             num_cpus=cpus,
-            compute=ray.data.ActorPoolStrategy(**size),
+            compute=ray.data.ActorPoolStrategy(min_size=workers or 1, max_size=most),
         )
         results.write_parquet(str(target))
     written = count_rows(find_files(target)) if target.is_dir() else 0
@@ -139,10 +141,13 @@ def _connected(address: str) -> Iterator[Any]:
         import ray.data
     except ImportError:
         raise Fail("--address needs Ray. Install ort-host[ray].") from None
+    warnings.filterwarnings("ignore", module="ray")  # They advise on settings that the command does not have.
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise Fail(f"cannot connect to the Ray cluster at {address}: {error}") from error
+    ray.data.DataContext.get_current().enable_progress_bars = sys.stderr.isatty()
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     try:
         yield ray
     except (ray.exceptions.RayError, ray.data.exceptions.UserCodeException) as error:

@@ -40,7 +40,7 @@ def plain_diagnostics() -> Iterator[None]:
 
 def short_name(provider: str) -> str:
     """`numba-jit` for NumbaJitExecutionProvider, which is also how `--provider` takes it."""
-    return re.sub("(?<=[a-z])(?=[A-Z])", "-", provider.removesuffix("ExecutionProvider")).lower()
+    return re.sub("(?<=[a-z])(?=[A-Z][a-z])", "-", provider.removesuffix("ExecutionProvider")).lower()
 
 
 def shorten(name: str, width: int = 40) -> str:
