@@ -19,6 +19,7 @@ from ort_host_numba_jit.tensors.views import View
 _FEW_ROWS = 3  # Packing the keys and values costs about as much as using them for this many rows.
 _TILES_PER_BLOCK = 4
 _WIDEST_SPAN = 64
+_LONGEST_PREFETCHED = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,6 +184,7 @@ class _InTiles:
         peaks, scales = (k.stack(np.float32, self._block) for _ in range(2))
         first_tile, last_tile = share(chunk, step.chunks, ceil_div(total, step.height))
         end = minimum(last_tile * step.height, total)
+        following = [*head[:-1], head[-1] + 1] if head else head
 
         with k.loop(first_tile * step.height, end, self._block) as first:
             height = minimum(end - first, self._block)
@@ -198,12 +200,23 @@ class _InTiles:
                 seen.value = _last_weight(k, scores + line * pitch, peaks[line], seen.value, length)
             weighed = minimum(seen.value, length)
             with k.loop(height) as line:
+                self._prefetch(k, head, following, first + line)
                 scales[line] = step.weigh(k, [*head, first + line], scores + line * pitch, peaks[line], weighed)
             with k.loop(0, padded_columns, step.value_tile.width) as column:
                 panel, out = values + column * length, sums + column
                 self._multiply(k, step.value_tile, height, (scores, pitch), weighed, panel, (out, padded_columns))
             with k.loop(height) as line:
                 step.write(k, [*head, first + line], sums + line * padded_columns, scales[line])
+
+    def _prefetch(self, k: Builder, head: Sequence[Dim], following: Sequence[Dim], row: Value) -> None:
+        """A head's short rows lie far apart, which hardware does not foresee. This fetches what is needed next."""
+        step = self.step
+        keys = step.keys.move_to_end([step.keys.rank - 2])
+        wanted = [(step.result.out, head), *((view, following) for view in (step.queries, keys, step.values))]
+        for view, index in wanted:
+            if is_fixed(view.strides[-1], 1) and is_fixed(view.shape[-1]) and view.shape[-1] <= _LONGEST_PREFETCHED:
+                for column in range(0, view.shape[-1], 16):
+                    k.prefetch(view.at([*index, row, column]), locality=2)
 
     def _copy_queries(self, k: Builder, head: Sequence[Dim], first: Dim, height: Dim, out: Pointer, pitch: Dim) -> None:
         """The last row is repeated to fill its tile."""
