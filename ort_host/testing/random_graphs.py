@@ -75,13 +75,14 @@ class Sketch:
 class Builder:
     """Grows a graph by nodes whose results do not hang on rounding, so that any correct provider agrees on them.
 
-    Each value has a twin, computed from twins and then disturbed as rounding would. A node is refused if they part.
+    Each computed float has an error, as rounding might have left it. A node is refused if its result moves much when
+    the errors are added to its inputs, or subtracted from them.
     """
 
     def __init__(self, random: Random, values: Mapping[str, Array] | None = None) -> None:
         self.values = dict(values or {})
         self._random = random
-        self._twins: dict[str, Array] = {}
+        self._errors: dict[str, Array] = {}
         self._nodes: list[onnx.NodeProto] = []
         self._constants: set[str] = set()
 
@@ -105,13 +106,16 @@ class Builder:
         try:
             session = open_on_cpu(as_model(graph))
             [value] = session.run(None, inputs)
-            [twin] = session.run(None, {name: self._twins.get(name, array) for name, array in inputs.items()})
+            moved = [session.run(None, self._disturbed(inputs, sign))[0] for sign in (1, -1)]
         except Error as error:
             raise Unfit from error
-        if not (0 < value.size <= 8 * _LARGEST_FEED and _scale(value) < _LARGEST_VALUE and _is_steady(value, twin)):
+        is_moderate = 0 < value.size <= 8 * _LARGEST_FEED and _scale(value) < _LARGEST_VALUE
+        if not (is_moderate and all(_is_steady(value, other) for other in moved)):
             raise Unfit
         self._nodes.append(node)
-        self.values[node.output[0]], self._twins[node.output[0]] = value, self._disturb(twin)
+        self.values[node.output[0]] = value
+        if value.dtype.kind == "f":
+            self._errors[node.output[0]] = self._error(value, moved[0])
 
     @property
     def _variables(self) -> list[str]:
@@ -146,11 +150,14 @@ class Builder:
         self.values[name] = array
         return name
 
-    def _disturb(self, array: Array) -> Array:
-        if array.dtype.kind != "f":
-            return array
-        noise = random_array(self._random, array.shape, array.dtype)
-        return np.asarray(array + _ROUNDING * noise * (abs(array) + _scale(array) / 10), array.dtype)
+    def _disturbed(self, inputs: Mapping[str, Array], sign: int) -> dict[str, Array]:
+        inexact = inputs.keys() & self._errors.keys()
+        return {**inputs, **{name: np.asarray(inputs[name] + sign * self._errors[name]) for name in inexact}}
+
+    def _error(self, value: Array, moved: Array) -> Array:
+        """What the inputs' errors did to a value, and its own rounding, in a random direction."""
+        size = abs(moved - value) + _ROUNDING * (abs(value) + _scale(value) / 10)
+        return np.asarray(np.copysign(size, random_array(self._random, value.shape, value.dtype)), value.dtype)
 
 
 def random_graph(random: Random, op_types: Sequence[str], dtype: str) -> Sketch:
@@ -160,10 +167,10 @@ def random_graph(random: Random, op_types: Sequence[str], dtype: str) -> Sketch:
     return builder.sketch(is_dynamic=random.random() < 0.25)
 
 
-def _is_steady(value: Array, twin: Array) -> bool:
+def _is_steady(value: Array, other: Array) -> bool:
     if value.dtype.kind != "f":
-        return np.array_equal(value, twin)
-    return np.allclose(twin, value, _RTOL / 8, _ATOL / 8 * _scale(value))
+        return np.array_equal(value, other)
+    return np.allclose(other, value, _RTOL / 8, _ATOL / 8 * _scale(value))
 
 
 def _scale(array: Array) -> float:

@@ -1,0 +1,196 @@
+"""A sound provider of Add and Relu, and one with each fault that the conformance kit must catch."""
+
+import ctypes
+import faulthandler
+import mmap
+import time
+
+import numpy as np
+
+from ort_host import sdk
+from ort_host_internal_testing import InternalTestingExecutionProvider
+
+KEPT = []
+
+
+class Sound(sdk.ExecutionProvider):
+    type = "Acme"
+
+    def get_capability(self, graph):
+        return sdk.create_supported_partitions(graph, self._supported(graph))
+
+    def compile(self, fused_nodes, context):
+        return [sdk.NodeComputeInfo(self._build(fused.graph, context)) for fused in fused_nodes]
+
+    def add(self, a, b):
+        return a + b
+
+    def relu(self, x):
+        return np.maximum(x, 0)
+
+    def _supported(self, graph):
+        floats = [node for node in graph.nodes if node.inputs and graph.type_of(node.inputs[0]).dtype == np.float32]
+        return [node for node in floats if node.op_type in ("Add", "Relu")]
+
+    def _build(self, graph, context):
+        def compute(*inputs):
+            values = dict(zip(graph.inputs, inputs, strict=True))
+            for node in graph.nodes:
+                operands = [values.get(name, graph.constant(name)) for name in node.inputs]
+                values[node.outputs[0]] = getattr(self, node.op_type.lower())(*operands)
+            return [values[name] for name in graph.outputs]
+
+        return compute
+
+
+class WrongValues(Sound):
+    def relu(self, x):
+        return np.maximum(x, 0) * np.float32(1.01)
+
+
+class WrongType(Sound):
+    def relu(self, x):
+        return np.maximum(x, 0).astype(np.float64)
+
+
+class WrongWhenFused(Sound):
+    """Each operator is right by itself."""
+
+    def _build(self, graph, context):
+        compute = super()._build(graph, context)
+        sources = [graph.producer(node.inputs[0]) for node in graph.nodes if node.op_type == "Relu"]
+        if any(source and source.op_type == "Add" for source in sources):
+            return lambda *inputs: [output + 1 for output in compute(*inputs)]
+        return compute
+
+
+class WorksInPlace(Sound):
+    def relu(self, x):
+        return np.maximum(x, 0, out=x if x.flags.writeable else None)
+
+
+class WritesThroughPointer(Sound):
+    def relu(self, x):
+        result = np.maximum(x, 0)
+        if x.flags.c_contiguous:
+            ctypes.memset(x.ctypes.data, 0, x.nbytes)
+        return result
+
+
+class ClaimsCycle(Sound):
+    def get_capability(self, graph):
+        return [sdk.make_compute_capability(nodes)] if (nodes := self._supported(graph)) else []
+
+
+class IgnoresStrides(Sound):
+    def relu(self, x):
+        memory = ctypes.string_at(x.ctypes.data, x.nbytes)
+        return np.maximum(np.frombuffer(memory, x.dtype).reshape(x.shape), 0)
+
+
+class FixesShape(Sound):
+    def relu(self, x):
+        return np.resize(np.maximum(x, 0), self.__dict__.setdefault("shape", x.shape))
+
+
+class ReusesOutput(Sound):
+    def relu(self, x):
+        return np.maximum(x, 0, out=self.__dict__.setdefault(str(x.shape), np.empty_like(x)))
+
+
+class SharesScratch(Sound):
+    def relu(self, x):
+        self.scratch = np.maximum(x, 0)
+        time.sleep(1e-4)
+        return self.scratch.copy()
+
+
+class LeaksArrays(Sound):
+    def relu(self, x):
+        KEPT.append(x.copy())
+        return super().relu(x)
+
+
+class LeaksFromAllocator(Sound):
+    def __init__(self):
+        self.insert_allocator(sdk.CpuAllocator(sdk.MemoryInfo("Acme")))
+
+    def relu(self, x):
+        KEPT.append(self.get_allocator().empty([1], np.uint8))
+        return super().relu(x)
+
+
+class LeaksNativeMemory(Sound):
+    def relu(self, x):
+        malloc = ctypes.CDLL(None).malloc
+        malloc.restype = ctypes.c_void_p
+        ctypes.memset(malloc(8 * mmap.PAGESIZE), 1, 8 * mmap.PAGESIZE)
+        return super().relu(x)
+
+
+class KeepsState(Sound):
+    def _build(self, graph, context):
+        KEPT.append(context)
+        return super()._build(graph, context)
+
+
+class FailsToRelease(Sound):
+    def compile(self, fused_nodes, context):
+        [compute] = [self._build(fused.graph, context) for fused in fused_nodes]
+        return [sdk.NodeComputeInfo(lambda state, *inputs: compute(*inputs), list, list.pop)]
+
+
+class OneBuffer(sdk.Allocator):
+    buffer = np.empty(1 << 20, np.uint8)
+
+    def allocate(self, nbytes):
+        return self.buffer[:nbytes]
+
+    def free(self, buffer):
+        pass
+
+
+class OverlapsBuffers(Sound):
+    def __init__(self):
+        self.insert_allocator(OneBuffer(sdk.MemoryInfo("Acme")))
+
+
+class DamagesCopies(InternalTestingExecutionProvider):
+    def __init__(self):
+        super().__init__(device_id=0)
+
+    def copy_tensor(self, src, dst, queue_id):
+        if isinstance(src, np.ndarray) and src.dtype == np.float64:
+            src = src.astype(np.float32).astype(np.float64)
+        super().copy_tensor(src, dst, queue_id)
+
+
+class Segfaults(Sound):
+    def relu(self, x):
+        faulthandler._sigsegv()
+
+
+class Hangs(Sound):
+    def relu(self, x):
+        time.sleep(600)
+
+
+class Chatters(Sound):
+    def relu(self, x):
+        print("a line on standard output", flush=True)
+        return super().relu(x)
+
+
+class FailsToCompile(Sound):
+    def compile(self):
+        raise RuntimeError("out of registers")
+
+
+class FallsBackAtFirstCall(Sound):
+    def _build(self, graph, context):
+        return lambda *inputs: context.fall_back(graph, self.type, "out of registers")(*inputs)
+
+
+class ClaimsNothing(Sound):
+    def _supported(self, graph):
+        return []
