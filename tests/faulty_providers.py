@@ -194,3 +194,10 @@ class FallsBackAtFirstCall(Sound):
 class ClaimsNothing(Sound):
     def _supported(self, graph):
         return []
+
+
+class RaisesWhenAsked(Sound):
+    def _supported(self, graph):
+        if any(node.op_type == "Tanh" for node in graph.nodes):
+            raise KeyError("Tanh")
+        return super()._supported(graph)

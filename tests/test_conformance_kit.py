@@ -13,6 +13,7 @@ from ort_host import sdk
 from ort_host.cli import main
 from ort_host.errors import EPFail, InvalidArgument
 from ort_host.testing import check_provider
+from ort_host.testing.node_cases import load_node_cases
 
 ADD_AND_RELU = "^test_(relu|add|sub|add_uint8|add_bcast)$"
 
@@ -37,6 +38,7 @@ def test_a_sound_provider_conforms_whatever_it_prints_or_the_environment_asks_fo
     [
         (faulty.WrongValues, "single_operators", "Relu: output 'Relu_0' differs"),
         (faulty.WrongType, "single_operators", "returned tensor(double)"),
+        (faulty.RaisesWhenAsked, "single_operators", "Tanh: EPFail"),
         (faulty.WritesThroughPointer, "single_operators", "wrote to its input"),
         (faulty.WorksInPlace, "inputs_untouched", "Relu: it wrote to an input"),
         (faulty.ClaimsCycle, "valid_claims", "would form a cycle"),
@@ -83,6 +85,15 @@ def test_a_case_that_ran_only_partly_on_the_provider_is_declined_and_one_that_no
     report = check_provider(faulty.Sound, suites=["nodes"], match="^test_(softsign_expanded_ver18|bernoulli)$")
     assert [(result.outcome, result.partial) for result in report.results] == [("declined", True)]
     assert list(report.left_out) == ["test_bernoulli"]
+
+
+def test_a_library_that_the_cpu_provider_lacks_does_not_count_against_the_provider(tmp_path, monkeypatch):
+    load_node_cases()  # onnx itself uses Pillow, if it can, to make them.
+    (tmp_path / "PIL.py").write_text("raise ImportError")
+    monkeypatch.syspath_prepend(tmp_path)
+    [result] = check_provider(faulty.Sound, suites=["nodes"], match="decode_png").results
+    assert result.outcome == "declined"
+    assert "needs Pillow" in result.detail
 
 
 def test_a_provider_that_claims_nothing_does_not_conform():

@@ -60,7 +60,8 @@ def test_a_name_that_cannot_be_used_is_refused_and_nothing_is_written(name, word
 
 
 def call(folder, *command, **variables):
-    environment = {**os.environ, "PIP_CONSTRAINT": str(ROOT / "requirements" / "constraints.txt"), **variables}
+    pip = {"PIP_CONSTRAINT": str(ROOT / "requirements" / "constraints.txt"), "PIP_COMPILE": "0", "PIP_QUIET": "1"}
+    environment = {**os.environ, **pip, **variables}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -97,9 +97,24 @@ def run_case(subject: Subject, case: Case) -> None:
     """Passes if the provider takes every node, gives the right outputs and leaves the feeds as they were."""
     provider = subject.create()
     try:
-        session = open_session(provider, case.model)
-    except errors.NotImplemented as error:
-        raise Declined(str(error)) from error
+        _run_on(provider, case)
+    except errors.Error as error:
+        # Such as a node that nobody takes, or one for which the cpu provider lacks an optional library.
+        if provider.type != CPU_PROVIDER and _fails_on_cpu_too(case, error):
+            raise Declined(f"a node that it leaves cannot run here: {error}") from error
+        raise
+
+
+def _fails_on_cpu_too(case: Case, error: errors.Error) -> bool:
+    try:
+        open_on_cpu(case.model).run(None, case.feeds)
+    except errors.Error as alone:
+        return str(alone).splitlines()[:1] == str(error).splitlines()[:1]
+    return False
+
+
+def _run_on(provider: ExecutionProvider, case: Case) -> None:
+    session = open_session(provider, case.model)
     # A model that the host folded away entirely was computed by the cpu provider.
     counts = count_nodes(session) or {CPU_PROVIDER: 1}
     taken, total = counts.get(provider.type, 0), sum(counts.values())
