@@ -16,7 +16,7 @@ from ort_host_numba_jit.weights import Weights
 
 _ALIGNMENT = 64
 _CYCLES_PER_TASK = 6000
-_TASKS_PER_THREAD = 16
+_TASKS_PER_THREAD = 64
 # A call's bases are 0, for weights, which are given by address; then its scratch memory; then inputs and outputs.
 _ABSOLUTE, _SCRATCH, _ARGUMENTS = range(3)
 

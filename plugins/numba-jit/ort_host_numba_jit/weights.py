@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ort_host.sdk import Array, GraphViewer
+from ort_host_numba_jit.pages import HugePages
 from ort_host_numba_jit.tensors.views import Buffer, View
 
 _RELEASED_FROM_BYTES = 1 << 14
@@ -24,6 +25,7 @@ class Layout(Hashable, Protocol):
 class Weights:
     def __init__(self, graph: GraphViewer) -> None:
         self._graph = graph
+        self._pages = HugePages()
         self._packed: dict[Hashable, Array] = {}
         self._derived: dict[Hashable, Any] = {}
         self._contiguous: dict[str, Array] = {}
@@ -47,7 +49,8 @@ class Weights:
         view = _fixed(view)
         key = (view.buffer.constant or view.buffer, view.shape, view.strides, view.offset, function, arguments)
         if key not in self._derived:
-            self._derived[key] = function(self.array(view), *arguments)
+            made = function(self.array(view), *arguments)
+            self._derived[key] = self._pages.keep(made) if isinstance(made, np.ndarray) else made
         result: _Derived = self._derived[key]
         return result
 
@@ -59,7 +62,7 @@ class Weights:
         if name is None:
             return constant_view(layout.pack(self.array(view)))
         if key not in self._packed:
-            packed = self._packed[key] = layout.pack(self.array(view))
+            packed = self._packed[key] = self._pages.keep(layout.pack(self.array(view)))
             if packed.nbytes >= _RELEASED_FROM_BYTES and name not in self._contiguous and view.covers_buffer():
                 shape = [int(size or 0) for size in self._graph.type_of(name).shape or ()]
                 self._graph.release_constant(name, lambda: _restore(view, layout, packed).reshape(shape))

@@ -19,7 +19,7 @@ from ort_host_numba_jit.tensors.views import View, merge_axes
 _BLOCK_BYTES = 128 << 10  # A block of panels, and the next one that is being fetched, stay in the second-level cache.
 _BLOCK_COLUMNS = 384
 _TILES_PER_CHUNK = 32
-_UNITS_PER_THREAD = 8
+_UNITS_PER_THREAD = 16
 
 
 @dataclass(frozen=True, eq=False)
