@@ -5,7 +5,7 @@ import pytest
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from capped import PEAK_BYTES, run_capped
-from graphs import make_model, node, run
+from graphs import CPU, JIT, make_model, node, run
 from ort_host.errors import Fail
 from ort_host.graph.limits import MAX_NESTING
 from rewriting import parse
@@ -24,10 +24,11 @@ for path in sys.argv[1:]:
 MEASURE = f"""
 import sys, numpy, ort_host
 feeds = {{"x": numpy.ones((1, 8192), "float32")}}
-ort_host.InferenceSession(sys.argv[1], providers=["CPUExecutionProvider"]).run(None, feeds)
+provider, first, *others = sys.argv[1:]
+ort_host.InferenceSession(first, providers=[provider]).run(None, feeds)
 before = {PEAK_BYTES}
-for path in sys.argv[2:]:
-    assert not ort_host.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, feeds)[0].any()
+for path in others:
+    assert not ort_host.InferenceSession(path, providers=[provider]).run(None, feeds)[0].any()
 print({PEAK_BYTES} - before)
 """
 
@@ -157,12 +158,12 @@ def products(tensors, in_nodes=False):
     return model
 
 
-def growth_of_peak(folder, models):
+def growth_of_peak(folder, models, provider=CPU, gibibytes=1):
     small = products([numpy_helper.from_array(np.zeros((8192, 8), np.float32), "w")])
     paths = [folder / f"{number}.onnx" for number in range(len(models) + 1)]
     for path, model in zip(paths, [small, *models], strict=True):
         path.write_bytes(model.SerializeToString())
-    return int(run_capped(MEASURE, *paths, gibibytes=1))
+    return int(run_capped(MEASURE, provider, *paths, gibibytes=gibibytes))
 
 
 @pytest.mark.parametrize(("field", "in_nodes"), [("raw_data", False), ("raw_data", True), ("float_data", False)])
@@ -175,7 +176,9 @@ def test_weights_are_held_once_wherever_the_file_has_them(tmp_path, field, in_no
     assert growth_of_peak(tmp_path, [products(tensors, in_nodes)]) < 1.25 * (64 << 20)
 
 
-def test_a_model_over_2_gb_runs_in_little_more_than_its_size(tmp_path):
+@pytest.mark.parametrize(("provider", "gibibytes", "factor"), [(CPU, 1, 1.1), (JIT, 4, 1.25)])
+def test_a_model_over_2_gb_runs_in_little_more_than_its_size(tmp_path, provider, gibibytes, factor):
+    """The cpu provider reads the mapped file. numba-jit holds a packed copy, and one weight at a time beside it."""
     each, count = 8192 * 8192 * 4, 9
     with (tmp_path / "weights").open("wb") as sparse_file:
         sparse_file.truncate(each * count)
@@ -184,4 +187,4 @@ def test_a_model_over_2_gb_runs_in_little_more_than_its_size(tmp_path):
         tensor.data_location = TensorProto.EXTERNAL
         tensor.external_data.add(key="location", value="weights")
         tensor.external_data.add(key="offset", value=str(number * each))
-    assert growth_of_peak(tmp_path, [products(tensors)]) < 1.1 * each * count
+    assert growth_of_peak(tmp_path, [products(tensors)], provider, gibibytes) < factor * each * count

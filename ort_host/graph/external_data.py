@@ -97,6 +97,20 @@ def read_bytes(file: BufferedIOBase, offset: int, size: int) -> Array:
     return data
 
 
+def evict(array: Array) -> None:
+    """Takes a mapped array's pages out of this process's resident memory. They come back if it is read again."""
+    whole = array.base
+    mapping = whole.base.obj if isinstance(whole, np.ndarray) and isinstance(whole.base, memoryview) else None
+    if isinstance(whole, np.ndarray) and isinstance(mapping, _FileMapping) and hasattr(mmap, "MADV_DONTNEED"):
+        start, stop = (bound - whole.ctypes.data for bound in np.lib.array_utils.byte_bounds(array))
+        start -= start % mmap.PAGESIZE
+        mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
+class _FileMapping(mmap.mmap):
+    """One of ours, whose pages can always be read again. A user's own mapping may be the only copy of its data."""
+
+
 def _check_extent(subject: str, file: BufferedIOBase, offset: int, size: int) -> None:
     if is_lfs_pointer(file.read(HEAD_BYTES)):
         raise InvalidGraph(f"{subject}, which is {LFS_POINTER}")
@@ -109,4 +123,4 @@ def _check_extent(subject: str, file: BufferedIOBase, offset: int, size: int) ->
 
 
 def _mapped(file: BufferedIOBase) -> Array:
-    return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    return np.frombuffer(_FileMapping(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)

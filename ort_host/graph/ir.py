@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ort_host.errors import Fail, InvalidGraph
+from ort_host.graph.external_data import evict
 from ort_host.graph.schemas import NEWEST_OPSETS, OperatorSchema, Schemas
 from ort_host.graph.types import Array, ValueType
 
@@ -88,6 +89,8 @@ class Constants(MutableMapping[str, Array]):
         self._entries.clear()
 
     def release(self, name: str, restore: Callable[[], Array]) -> None:
+        if not callable(entry := self._entries[name]):
+            evict(entry)
         self._entries[name] = restore
 
     def subset(self, names: Iterable[str]) -> Constants:
