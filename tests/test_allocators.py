@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ort_host
+from capped import run_capped
 from graphs import CPU
 from hosting import FEEDS, chain, device, open_session
 from ort_host import sdk
@@ -208,3 +209,18 @@ def test_a_provider_may_decide_itself_what_to_do_with_shared_allocators(shared_c
 def test_unknown_arena_settings_are_refused():
     with pytest.raises(InvalidArgument, match="max_memory"):
         ort_host.OrtArenaCfg({"max_memory": 1})
+
+
+def test_an_arena_that_outlives_the_program_leaves_its_driver_alone():
+    program = """
+import os
+from ort_host.sdk import Arena, CpuAllocator, MemoryInfo
+class Driver(CpuAllocator):
+    def free(self, buffer, write=os.write):
+        write(1, b"freed ")
+dropped, kept = (Arena(Driver(MemoryInfo("driver"))) for _ in range(2))
+for arena in (dropped, kept):
+    arena.empty([8], "uint8")
+del dropped
+"""
+    assert run_capped(program) == "freed "

@@ -1,5 +1,7 @@
 """An allocator that keeps freed buffers for reuse."""
 
+import sys
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -22,8 +24,10 @@ class Arena(Allocator):
         self._sizes: dict[int, int] = {}
         self._reserved = 0
 
-    def __del__(self) -> None:
-        self.shrink()
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit a driver may already be torn down, and so may this module's globals.
+        if not is_exiting():
+            self.shrink()
 
     def allocate(self, nbytes: int) -> Any:
         # Drivers answer every empty request with the same null pointer, which could not be told apart.
