@@ -112,3 +112,9 @@ def test_a_shift_that_cancels_an_offset_in_the_data_stays():
 def test_a_scale_that_gives_a_conv_its_rank_stays():
     constants = {**CONV, "deep": np.full((1, 1, 1, 1), 2, np.float32)}
     assert operators_left(parse("a = Mul x deep; y = Conv a w"), {"x": normal(4, 6, 6)}, constants) == ["Mul", "Conv"]
+
+
+def test_rounding_by_a_large_shift_and_back_is_not_folded_away():
+    constants = {"w": 9 * normal(4, 4), "magic": np.float32(1.5 * 2**23)}
+    nodes = parse("a = MatMul x w; b = Add a magic; y = Sub b magic")
+    assert operators_left(nodes, {"x": normal(3, 4)}, constants) == ["MatMul", "Add", "Sub"]

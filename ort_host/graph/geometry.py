@@ -39,11 +39,18 @@ def reshaped(shape: Sequence[Size], requested: Sequence[Size], allowzero: bool =
     known = math.prod(size for axis, size in enumerate(sizes) if axis not in free)
     if len(free) == 1 and sizes[free[0]] == -1 and known != 0:
         sizes[free[0]] = math.prod(shape) // known
+    elif len(free) == 1 and sizes[free[0]] == -1 and allowzero and math.prod(shape) == 0:
+        # Any size would do. Exporters mean the one that the axes with elements leave.
+        sizes[free[0]] = _product_without_zeros(shape) // -_product_without_zeros(sizes)
     elif free:
         raise Fail(f"cannot work out the free size when reshaping {list(shape)} to {list(requested)}")
     if math.prod(sizes) != math.prod(shape):
         raise Fail(f"cannot reshape {list(shape)} to {list(requested)}")
     return tuple(sizes)
+
+
+def _product_without_zeros(sizes: Sequence[Size]) -> Size:
+    return math.prod(size for size in sizes if size != 0)
 
 
 def slice_span(size: Size, start: Size, stop: Size, step: Size) -> tuple[Size, Size]:
@@ -89,6 +96,7 @@ class Window:
 def windows(sizes: Sequence[Size], kernel: Sequence[int], attributes: Mapping[str, Any]) -> tuple[Window, ...]:
     """The geometry of Conv and the pools along each spatial axis, from the node's attributes."""
     auto_pad, found = attributes.get("auto_pad", "NOTSET"), []
+    is_pool = "kernel_shape" in attributes and "group" not in attributes
     for size, (taps, stride, dilation, before, after) in zip(sizes, _axes(sizes, kernel, attributes), strict=True):
         extent = (taps - 1) * dilation + 1
         if auto_pad.startswith("SAME"):
@@ -99,7 +107,11 @@ def windows(sizes: Sequence[Size], kernel: Sequence[int], attributes: Mapping[st
             if (output - 1) * stride >= size + before:
                 output -= 1
         else:
-            output = (size + before + after - extent) // stride + 1
+            room = size + before + after - extent
+            if is_pool and room < 0 < size and room > -stride:
+                # ONNX Runtime rounds toward zero here, so models rely on one window that is cut short.
+                after, room = after - room, 0
+            output = room // stride + 1
         if output < 0:
             raise InvalidArgument(f"a window of {extent} does not fit an axis of {size} padded by {before} and {after}")
         found.append(Window(taps, stride, dilation, before, after, output))

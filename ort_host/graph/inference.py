@@ -73,7 +73,7 @@ def _infer_control_flow(graph: Graph, node: Node, inputs: Sequence[ValueType]) -
     loose = [without_shape(value_type) for value_type in inputs]
     operator = "" if node.domain else node.op_type
     fed = {
-        "Loop": [ValueType(np.dtype(np.int64), ()), ValueType(np.dtype(bool)), *loose[2:]],
+        "Loop": [_counter_type(graph, node), ValueType(np.dtype(bool)), *loose[2:]],
         "Scan": loose[1:] if node.version < _FIRST_SCAN_WITHOUT_LENGTHS else loose,
         "SequenceMap": [value_type.element or value_type for value_type in loose],
     }
@@ -86,6 +86,13 @@ def _infer_control_flow(graph: Graph, node: Node, inputs: Sequence[ValueType]) -
         case "SequenceMap":
             return [ValueType(kind="seq", element=without_shape(value_type)) for value_type in results[0]]
     return ()
+
+
+def _counter_type(graph: Graph, node: Node) -> ValueType:
+    """As in ONNX Runtime, a Loop's body may ask for its iteration number as a vector of one element."""
+    body = node.subgraphs.get("body")
+    declared = graph.model.declared_types.get(body.inputs[0], UNKNOWN) if body and body.inputs else UNKNOWN
+    return ValueType(np.dtype(np.int64), (1,) if declared.shape else ())
 
 
 def _infer_body(body: Graph, inputs: Sequence[ValueType]) -> list[ValueType]:

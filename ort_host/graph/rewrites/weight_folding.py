@@ -21,6 +21,8 @@ from ort_host.graph.viewer import GraphViewer
 _MAX_DUPLICATED_BYTES = 64 << 10
 # A larger shift may be there to cancel an offset in the data, which must happen before products are rounded.
 _MAX_INPUT_SHIFT = 8
+# Adding a large number and taking it away again is a way to round, so nothing is folded past such a shift.
+_MAX_INNER_SHIFT = 1024
 
 
 def fold_into_weights(top: Graph) -> None:
@@ -85,7 +87,7 @@ class _Folder:
         chain, affine, value = [], UNCHANGED, node.outputs[0]
         while self._readers[value] == 1 and (readers := self._viewer.consumers(value)):
             step = read_affine(self._graph, readers[0], value, channels)
-            if step is None:
+            if step is None or np.abs(affine.shift).max() > _MAX_INNER_SHIFT:
                 break
             chain.append(readers[0])
             affine, value = affine.then(step), readers[0].outputs[0]

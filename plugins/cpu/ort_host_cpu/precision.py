@@ -1,5 +1,7 @@
 """Floats narrower than 32 bits only store values: kernels compute in float32 and round once at the end."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 
@@ -20,6 +22,7 @@ NARROW_FLOATS: frozenset[DType] = frozenset(
         ml_dtypes.float4_e2m1fn,
     )
 )
+LONGEST_RUNNING_SUM = 4096
 
 
 def widen(x: Array) -> Array:
@@ -29,3 +32,26 @@ def widen(x: Array) -> Array:
 
 def is_integer(x: Array) -> bool:
     return x.dtype.kind in "iu"
+
+
+def sum_over(x: Array, axes: tuple[int, ...]) -> Array:
+    """The sums over some axes, which are kept. However long they are, they stay accurate.
+
+    NumPy adds pairwise only along contiguous memory. Elsewhere it keeps a running sum, which in float32 drifts.
+    """
+    running = 1
+    if x.size > LONGEST_RUNNING_SUM and x.dtype == np.float32:
+        run = x.itemsize
+        for axis in sorted(axes, key=lambda axis: x.strides[axis]):
+            if x.strides[axis] == run:
+                run *= x.shape[axis]
+            else:
+                running *= x.shape[axis]
+    if running > LONGEST_RUNNING_SUM:
+        return np.asarray(np.add.reduce(x, axes, np.float64, keepdims=True), np.float32)
+    return np.asarray(np.add.reduce(x, axes, keepdims=True))
+
+
+def mean_over(x: Array, axes: tuple[int, ...]) -> Array:
+    """Of floats. NumPy's own function would warn of an empty tensor."""
+    return sum_over(x, axes) / math.prod(x.shape[axis] for axis in axes)

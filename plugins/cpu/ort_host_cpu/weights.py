@@ -1,11 +1,30 @@
-"""Constant operands of matrix products, brought once into a form that BLAS reads."""
+"""Work on weights that is done once when they are constant, and in each run when they are not."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ort_host.sdk import Array, Compute, OpKernelInfo
 from ort_host_cpu.precision import NARROW_FLOATS, widen
+
+_Prepared = TypeVar("_Prepared")
+
+
+def are_constant(info: OpKernelInfo, positions: Sequence[int]) -> bool:
+    """Whether the inputs at these positions are, other than any that the node omits."""
+    given = [position for position, name in enumerate(info.node.inputs) if name and position in positions]
+    return all(info.try_get_constant_input(position) is not None for position in given)
+
+
+def prepared(
+    info: OpKernelInfo, positions: Sequence[int], prepare: Callable[..., _Prepared]
+) -> Callable[..., _Prepared]:
+    """Stands for `prepare`, which takes the inputs at these positions. The kernel must use them for nothing else."""
+    if not are_constant(info, positions):
+        return prepare
+    result = prepare(*map(info.take_constant_input, positions))
+    return lambda *_: result
 
 
 def with_prepared_weights(info: OpKernelInfo, compute: Compute, *positions: int) -> Compute:

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from numpy import float32 as f32
 from numpy import int64 as i64
+from one_node import compute, same
 from onnx import helper
 
 import ort_host
 from graphs import CPU, declare, make_model, node, onnxruntime_session, run
-from one_node import compute, same
 from ort_host.errors import Fail, InvalidArgument
 
 PAIR, TRUE = f32([1, 2]), np.array(True)
@@ -91,3 +91,14 @@ def test_editing_a_sequence_leaves_the_original():
     same(run(model, feeds), [[PAIR], [-PAIR, PAIR], [-PAIR]])
     with pytest.raises(InvalidArgument, match=r"index 2 is outside the bounds \[-1, 1\]"):
         run(model, feeds | {"at": i64(2)})
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_loop_counts_in_the_rank_that_its_body_declares(shape):
+    step, go = np.zeros(shape, i64), np.ones(shape, bool)
+    nodes = [node("Identity", ["go"], ["more"]), node("Gather", ["x", "step"], ["item"])]
+    picking = body(nodes, {"step": step, "go": go}, {"more": go, "item": PAIR[step]})
+    feeds = {"trips": np.array(2), "x": PAIR}
+    model = make_model([node("Loop", ["trips", ""], ["y"], body=picking)], feeds)
+    same(run(model, feeds), [PAIR.reshape(2, *shape)])
+    same(run(model, feeds), onnxruntime_session(model).run(None, feeds))

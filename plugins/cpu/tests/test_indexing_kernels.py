@@ -3,9 +3,9 @@ import pytest
 from numpy import float32 as f32
 from numpy import inf, nan
 from numpy import int64 as i64
-
 from one_node import compute, same
-from ort_host.errors import InvalidArgument
+
+from ort_host.errors import Fail, InvalidArgument
 
 GRID = f32([[1, 2, 3], [4, 5, 6]])
 WORDS = np.array(["b", "", "a", "b"], object)
@@ -147,3 +147,13 @@ def test_softmax_takes_masked_and_empty_rows():
     same(compute("LogSoftmax", f32([[-inf, 5, 5]])), f32([[-inf, -np.log(2), -np.log(2)]]), rtol=1e-6)
     for op_type in ("Softmax", "LogSoftmax", "Hardmax"):
         same(compute(op_type, GRID[:, :0]), GRID[:, :0])
+
+
+def test_concat_ignores_the_other_sizes_of_a_part_that_adds_nothing():
+    same(compute("Concat", np.zeros((0, 5)), np.ones((2, 3)), axis=0), np.ones((2, 3)))
+    with pytest.raises(Fail, match=r"Concat.*cannot join the shapes \[\[1, 0\], \[2, 3\]\] along axis 0"):
+        compute("Concat", np.zeros((1, 0)), np.ones((2, 3)), axis=0)
+
+
+def test_a_reshape_that_allows_zero_finds_its_free_size_from_the_other_axes():
+    assert compute("Reshape", np.zeros((2, 0, 6)), [2, 0, -1, 3], allowzero=1).shape == (2, 0, 2, 3)

@@ -1,14 +1,14 @@
 from functools import partial
 
 import numpy as np
+import one_node
 import pytest
-import single_nodes
-from single_nodes import MICROSOFT, Random
+from one_node import MICROSOFT, Random
 
 from ort_host import errors
 
-check = partial(single_nodes.check, domain=MICROSOFT)
-compute = partial(single_nodes.compute, domain=MICROSOFT)
+check = partial(one_node.check, domain=MICROSOFT)
+compute = partial(one_node.compute, domain=MICROSOFT)
 
 
 def make_mask(form, queries, keys):
@@ -34,14 +34,14 @@ def test_attention_agrees_with_onnxruntime(form, unidirectional, past):
     random = Random()
     inputs = [random.floats(2, 3, 5), random.floats(5, 24), random.floats(24), make_mask(form, 3, 3 + past)]
     inputs.append(random.floats(2, 2, 2, past, 4) if past else None)
-    check("Attention", inputs, outputs=2, num_heads=2, unidirectional=unidirectional, mask_filter_value=-3.0)
+    check("Attention", *inputs, outputs=2, num_heads=2, unidirectional=unidirectional, mask_filter_value=-3.0)
 
 
 @pytest.mark.parametrize("bias", [(2, 2, 3, 3), (1, 1, 3, 3)])
 def test_attention_takes_other_sizes_a_scale_and_a_bias(bias):
     random = Random()
     inputs = [random.floats(2, 3, 5), random.floats(5, 20), random.floats(20), make_mask("keys", 3, 3), None]
-    check("Attention", [*inputs, random.floats(*bias)], num_heads=2, qkv_hidden_sizes=[4, 4, 12], scale=0.3)
+    check("Attention", *inputs, random.floats(*bias), num_heads=2, qkv_hidden_sizes=[4, 4, 12], scale=0.3)
 
 
 @pytest.mark.parametrize("columns", [(), (24,)])
@@ -50,7 +50,7 @@ def test_quantized_attention_agrees_with_onnxruntime(columns):
     inputs = [random.codes(np.uint8, 2, 3, 5), random.weights(np.int8, 5, 24), random.floats(24), random.scales()]
     inputs += [random.scales(*columns, around=0.005), make_mask("keys", 3, 5), np.uint8(120)]
     inputs += [random.weights(np.int8, *columns), random.floats(2, 2, 2, 2, 4)]
-    check("QAttention", inputs, outputs=2, num_heads=2, unidirectional=1)
+    check("QAttention", *inputs, outputs=2, num_heads=2, unidirectional=1)
 
 
 @pytest.mark.parametrize("form", MASKS)
@@ -60,23 +60,23 @@ def test_multi_head_attention_agrees_with_onnxruntime(form, queries, keys, past,
     inputs = [random.floats(2, queries, 8), random.floats(2, keys, 8), random.floats(2, keys, 8), random.floats(24)]
     inputs += [make_mask(form, queries, total), random.floats(1, 2, queries, total)]
     inputs += [random.floats(2, 2, past, 4), random.floats(2, 2, past, 4)] if past else []
-    check("MultiHeadAttention", inputs, outputs=3, num_heads=2, unidirectional=unidirectional)
+    check("MultiHeadAttention", *inputs, outputs=3, num_heads=2, unidirectional=unidirectional)
 
 
 def test_multi_head_attention_takes_cached_keys_and_wider_values():
     random = Random()
     query = random.floats(2, 3, 8)
     cached = [random.floats(2, 2, 5, 4), random.floats(2, 2, 5, 4)]
-    check("MultiHeadAttention", [query, *cached, random.floats(24)], num_heads=2, scale=0.2)
-    check("MultiHeadAttention", [query, query, random.floats(2, 3, 12), random.floats(28)], num_heads=2)
+    check("MultiHeadAttention", query, *cached, random.floats(24), num_heads=2, scale=0.2)
+    check("MultiHeadAttention", query, query, random.floats(2, 3, 12), random.floats(28), num_heads=2)
 
 
 def test_packed_projections_give_what_separate_ones_do():
     packed, bias = Random().floats(2, 3, 2, 3, 4), Random(1).floats(24)
     q, k, v = (packed[:, :, :, part].reshape(2, 3, 8) for part in range(3))
-    expected = compute("MultiHeadAttention", [q, k, v, bias], num_heads=2)
+    expected = compute("MultiHeadAttention", q, k, v, bias, num_heads=2)
     for inputs in ([packed, None, None, bias], [q, packed[:, :, :, 1:], None, bias]):
-        np.testing.assert_allclose(compute("MultiHeadAttention", inputs, num_heads=2), expected, atol=1e-6)
+        np.testing.assert_allclose(compute("MultiHeadAttention", *inputs, num_heads=2), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("interleaved", [0, 1])
@@ -93,7 +93,7 @@ def test_packed_projections_give_what_separate_ones_do():
 def test_rotary_embeddings_agree_with_onnxruntime(interleaved, positions, shape, pairs, attributes):
     random = Random()
     inputs = [random.floats(*shape), np.array(positions), random.floats(8, pairs), random.floats(8, pairs)]
-    check("RotaryEmbedding", inputs, interleaved=interleaved, **attributes)
+    check("RotaryEmbedding", *inputs, interleaved=interleaved, **attributes)
 
 
 # The new tokens, the tokens of each sequence with them, and the length of the cache that is passed.
@@ -144,16 +144,16 @@ def grouped_inputs(step, extras=""):
     ],
 )
 def test_group_query_attention_agrees_with_onnxruntime(step, extras, attributes):
-    check("GroupQueryAttention", grouped_inputs(step, extras), outputs=3, **GROUPED, **attributes)
+    check("GroupQueryAttention", *grouped_inputs(step, extras), outputs=3, **GROUPED, **attributes)
 
 
 def test_group_query_attention_normalizes_queries_and_keys_first():
     inputs = grouped_inputs("token", "norms rotary")
-    actual = compute("GroupQueryAttention", inputs, outputs=3, do_rotary=1, **GROUPED)
+    actual = compute("GroupQueryAttention", *inputs, outputs=3, do_rotary=1, **GROUPED)
     for position, weight in enumerate(inputs[-2:]):
         heads = inputs[position].reshape(2, 1, -1, 32)
         inputs[position] = (heads / np.sqrt(np.mean(heads**2, -1, keepdims=True) + 1e-6) * weight).reshape(2, 1, -1)
-    expected = compute("GroupQueryAttention", inputs[:-2], outputs=3, do_rotary=1, **GROUPED)
+    expected = compute("GroupQueryAttention", *inputs[:-2], outputs=3, do_rotary=1, **GROUPED)
     for found, wanted in zip(actual, expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=2e-5)
 
@@ -161,17 +161,17 @@ def test_group_query_attention_normalizes_queries_and_keys_first():
 def test_float16_caches_stay_float16():
     inputs = grouped_inputs("chunk", "rotary sinks")
     inputs = [x.astype(np.float16) if x is not None and x.dtype.kind == "f" else x for x in inputs]
-    check("GroupQueryAttention", inputs, outputs=3, do_rotary=1, tolerance=4e-3, **GROUPED)
+    check("GroupQueryAttention", *inputs, outputs=3, do_rotary=1, tolerance=4e-3, **GROUPED)
 
 
 def test_lengths_beyond_the_cache_are_an_error():
     inputs = grouped_inputs("token")
     inputs[5:7] = np.int32([8, 8]), np.int32(9)
     with pytest.raises(errors.InvalidArgument, match=r"GroupQueryAttention.*does not hold the \[8, 8\] past"):
-        compute("GroupQueryAttention", inputs, outputs=3, **GROUPED)
+        compute("GroupQueryAttention", *inputs, outputs=3, **GROUPED)
 
 
 @pytest.mark.parametrize(("name", "value"), [("sliding_window_cache", 1), ("k_quant_type", "PER_TENSOR")])
 def test_a_feature_that_is_missing_is_refused_by_name(name, value):
     with pytest.raises(errors.NotImplemented, match=name):
-        compute("GroupQueryAttention", grouped_inputs("token"), **GROUPED, **{name: value})
+        compute("GroupQueryAttention", *grouped_inputs("token"), **GROUPED, **{name: value})

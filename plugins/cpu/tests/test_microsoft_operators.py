@@ -1,33 +1,34 @@
+import tracemalloc
 from functools import partial
 
 import ml_dtypes
 import numpy as np
+import one_node
 import pytest
-import single_nodes
-from single_nodes import MICROSOFT, Random
+from one_node import MICROSOFT, Random
 
 from graphs import make_model, node, onnxruntime_session, run
 from ort_host import errors
 
-check = partial(single_nodes.check, domain=MICROSOFT)
-compute = partial(single_nodes.compute, domain=MICROSOFT)
+check = partial(one_node.check, domain=MICROSOFT)
+compute = partial(one_node.compute, domain=MICROSOFT)
 
 
 def test_the_gelus_agree_with_onnxruntime():
     x, bias = 3 * Random().floats(2, 3, 8), Random(1).floats(8)
-    check("Gelu", [x])
-    check("BiasGelu", [x, bias])
-    check("FastGelu", [x])
-    check("FastGelu", [x, bias])
-    check("QuickGelu", [x])
-    check("QuickGelu", [x], alpha=1.0)
+    check("Gelu", x)
+    check("BiasGelu", x, bias)
+    check("FastGelu", x)
+    check("FastGelu", x, bias)
+    check("QuickGelu", x)
+    check("QuickGelu", x, alpha=1.0)
 
 
 @pytest.mark.parametrize("op_type", ["Gelu", "FastGelu", "QuickGelu"])
 @pytest.mark.parametrize("dtype", [np.float16, np.float64, ml_dtypes.bfloat16])
 def test_the_gelus_keep_their_type(op_type, dtype):
     x = Random().floats(9, dtype=dtype)
-    (y,), (expected,) = compute(op_type, [x]), compute(op_type, [x.astype(np.float32)])
+    y, expected = compute(op_type, x), compute(op_type, x.astype(np.float32))
     assert y.dtype == dtype
     np.testing.assert_allclose(y.astype(np.float32), expected, rtol=2**-8, atol=1e-6)
 
@@ -35,11 +36,11 @@ def test_the_gelus_keep_their_type(op_type, dtype):
 @pytest.mark.parametrize("flags", list(np.ndindex(2, 2, 2, 2)))
 def test_fused_matmul_transposes_matrices_and_batches(flags):
     attributes = dict(zip(("transA", "transB", "transBatchA", "transBatchB"), flags, strict=True))
-    check("FusedMatMul", [Random().floats(3, 3, 3, 3), Random(1).floats(3, 3, 3, 3)], alpha=0.5, **attributes)
+    check("FusedMatMul", Random().floats(3, 3, 3, 3), Random(1).floats(3, 3, 3, 3), alpha=0.5, **attributes)
 
 
 def test_fused_matmul_does_not_transpose_vectors():
-    check("FusedMatMul", [Random().floats(4), Random(1).floats(3, 4)], transA=1, transB=1)
+    check("FusedMatMul", Random().floats(4), Random(1).floats(3, 4), transA=1, transB=1)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,7 @@ def test_fused_gemm_applies_its_activation(activation, parameters):
     random = Random()
     attributes = {f"activation_{name}": value for name, value in parameters.items()}
     inputs = [random.floats(3, 5), random.floats(4, 5), random.floats(4)]
-    check("FusedGemm", inputs, transB=1, alpha=0.5, beta=2.0, activation=activation, **attributes)
+    check("FusedGemm", *inputs, transB=1, alpha=0.5, beta=2.0, activation=activation, **attributes)
 
 
 @pytest.mark.parametrize(
@@ -71,12 +72,12 @@ def test_fused_conv_adds_and_then_activates(activation, parameters):
     random = Random()
     inputs = [random.floats(2, 4, 5, 5), random.floats(6, 2, 3, 3), random.floats(6), random.floats(2, 6, 5, 5)]
     for count in (2, 3, 4):
-        check("FusedConv", inputs[:count], group=2, pads=[1] * 4, activation=activation, activation_params=parameters)
+        check("FusedConv", *inputs[:count], group=2, pads=[1] * 4, activation=activation, activation_params=parameters)
 
 
 def test_an_unknown_activation_is_refused():
     with pytest.raises(errors.NotImplemented, match="Wiggle"):
-        compute("FusedGemm", [np.eye(2, dtype="f")] * 2, activation="Wiggle")
+        compute("FusedGemm", *([np.eye(2, dtype="f")] * 2), activation="Wiggle")
 
 
 @pytest.mark.parametrize("skip", [(2, 3, 8), (1, 3, 8), (3, 8)])
@@ -85,9 +86,9 @@ def test_skip_normalizations_agree_with_onnxruntime(skip, dtype, tolerance):
     random = Random()
     inputs = [random.floats(*shape, dtype=dtype) for shape in ((2, 3, 8), skip, (8,), (8,), (8,))]
     for count in (3, 4, 5):
-        check("SkipLayerNormalization", inputs[:count], outputs=4, epsilon=0.1, tolerance=tolerance)
+        check("SkipLayerNormalization", *inputs[:count], outputs=4, epsilon=0.1, tolerance=tolerance)
     for count in (3, 4):
-        check("SkipSimplifiedLayerNormalization", inputs[:count], outputs=4, tolerance=tolerance)
+        check("SkipSimplifiedLayerNormalization", *inputs[:count], outputs=4, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("segmented", [False, True])
@@ -97,10 +98,10 @@ def test_embeddings_agree_with_onnxruntime(segmented, position_ids):
     ids, mask = np.int32([[1, 4, 2], [0, 3, 3]]), np.int32([[1, 1, 0], [1, 0, 0]])
     segment_ids, segments = (mask, random.floats(2, 8)) if segmented else (None, None)
     inputs = [ids, segment_ids, random.floats(5, 8), random.floats(4, 8), segments, random.floats(8), random.floats(8)]
-    check("EmbedLayerNormalization", inputs, outputs=2)
-    check("EmbedLayerNormalization", [*inputs, mask, position_ids and np.int32(position_ids)], outputs=3)
+    check("EmbedLayerNormalization", *inputs, outputs=2)
+    check("EmbedLayerNormalization", *inputs, mask, position_ids and np.int32(position_ids), outputs=3)
     with pytest.raises(errors.InvalidArgument, match="embedding of 5 rows"):
-        compute("EmbedLayerNormalization", [-ids, *inputs[1:]])
+        compute("EmbedLayerNormalization", -ids, *inputs[1:])
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
@@ -111,7 +112,7 @@ def test_matmul_nbits_agrees_with_onnxruntime(bits, depth, block_size, extras):
     inputs = [random.floats(2, 3, depth), random.codes(np.uint8, 5, blocks, block_size * bits // 8)]
     inputs += [random.scales(5, blocks), random.codes(np.uint8, 5, -(-blocks * bits // 8)) if extras else None]
     inputs += [None, random.floats(5) if "bias" in extras else None]
-    check("MatMulNBits", inputs, K=depth, N=5, bits=bits, block_size=block_size, tolerance=1e-4)
+    check("MatMulNBits", *inputs, K=depth, N=5, bits=bits, block_size=block_size, tolerance=1e-4)
 
 
 def test_matmul_nbits_takes_float_zero_points_reordered_groups_and_float16():
@@ -119,12 +120,12 @@ def test_matmul_nbits_takes_float_zero_points_reordered_groups_and_float16():
     a, b, scales = random.floats(3, 64), random.codes(np.uint8, 5, 4, 8), random.scales(5, 4)
     groups = random.generator.permutation(np.arange(64, dtype=np.int32) // 16)
     sizes = {"K": 64, "N": 5, "block_size": 16}
-    check("MatMulNBits", [a, b, scales, 8 + random.floats(5, 4)], **sizes)
-    check("MatMulNBits", [a, b, scales, None, groups], **sizes)
-    check("MatMulNBits", [a.astype(np.float16), b, scales.astype(np.float16)], tolerance=4e-3, **sizes)
-    check("MatMulNBits", [a, b[:0], scales[:0], None, None, random.floats(5)], **sizes)
+    check("MatMulNBits", a, b, scales, 8 + random.floats(5, 4), **sizes)
+    check("MatMulNBits", a, b, scales, None, groups, **sizes)
+    check("MatMulNBits", a.astype(np.float16), b, scales.astype(np.float16), tolerance=4e-3, **sizes)
+    check("MatMulNBits", a, b[:0], scales[:0], None, None, random.floats(5), **sizes)
     with pytest.raises(errors.NotImplemented, match="weight_prepacked"):
-        compute("MatMulNBits", [a, b, scales], weight_prepacked=1, **sizes)
+        compute("MatMulNBits", a, b, scales, weight_prepacked=1, **sizes)
 
 
 def test_reordered_groups_keep_their_packed_zero_points():
@@ -132,9 +133,9 @@ def test_reordered_groups_keep_their_packed_zero_points():
     random, sizes = Random(), {"K": 32, "N": 1, "block_size": 16}
     inputs, groups = [random.floats(3, 32), random.codes(np.uint8, 1, 2, 8), random.scales(1, 2)], np.int32([1, 0] * 16)
     unpacked = [*inputs, np.float32([[3, 12]]), groups]
-    check("MatMulNBits", unpacked, **sizes)
+    check("MatMulNBits", *unpacked, **sizes)
     packed = [*inputs, np.uint8([[0xC3]]), groups]
-    np.testing.assert_array_equal(compute("MatMulNBits", packed, **sizes), compute("MatMulNBits", unpacked, **sizes))
+    np.testing.assert_array_equal(compute("MatMulNBits", *packed, **sizes), compute("MatMulNBits", *unpacked, **sizes))
 
 
 def gathered(data, indices, *parameters, **attributes):
@@ -173,11 +174,11 @@ def test_small_types_are_gathered_along_any_axis(dtype, gather_axis, quantize_ax
 def test_integer_products_to_float_agree_with_onnxruntime(dtype, columns):
     random = Random()
     b, scale, zero_point = random.weights(dtype, 9, 4), random.scales(*columns), random.weights(dtype, *columns)
-    check("DynamicQuantizeMatMul", [random.floats(2, 3, 9), b, scale])
-    check("DynamicQuantizeMatMul", [random.floats(2, 3, 9), b, scale, zero_point, random.floats(4)])
+    check("DynamicQuantizeMatMul", random.floats(2, 3, 9), b, scale)
+    check("DynamicQuantizeMatMul", random.floats(2, 3, 9), b, scale, zero_point, random.floats(4))
     a = random.codes(dtype, 2, 3, 9)
-    check("MatMulIntegerToFloat", [a, b, scale, random.scales()])
-    check("MatMulIntegerToFloat", [a, b, random.scales(), scale, random.codes(dtype), zero_point, random.floats(4)])
+    check("MatMulIntegerToFloat", a, b, scale, random.scales())
+    check("MatMulIntegerToFloat", a, b, random.scales(), scale, random.codes(dtype), zero_point, random.floats(4))
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
@@ -189,7 +190,7 @@ def test_qgemm_agrees_with_onnxruntime(dtype, transA, transB, columns):
     inputs += [random.weights(np.int8, 6, 6), random.scales(*columns), random.weights(np.int8, *columns)]
     inputs += [random.codes(np.int16, 6).astype(np.int32), random.scales(around=0.2), random.codes(dtype)]
     for count in (6, 7, 9):
-        check("QGemm", inputs[:count], alpha=0.7, transA=transA, transB=transB)
+        check("QGemm", *inputs[:count], alpha=0.7, transA=transA, transB=transB)
 
 
 def quantized(random, dtype, *shape):
@@ -202,11 +203,11 @@ def test_quantized_tensors_are_combined_as_by_onnxruntime(dtype):
     a, b, row = (quantized(random, dtype, *shape) for shape in ((20, 30), (20, 30), (30,)))
     output = [random.scales(around=0.05), random.codes(dtype)]
     for op_type in ("QLinearAdd", "QLinearMul"):
-        check(op_type, [*a, *row, *output], steps=1)
+        check(op_type, *a, *row, *output, steps=1)
         zeros, omitted = ([*a[:2], zero, *b[:2], zero, output[0], zero] for zero in (dtype(0), None))
-        np.testing.assert_array_equal(compute(op_type, omitted), compute(op_type, zeros), strict=True)
-    check("QLinearConcat", [*output, *a, *b, a[0], *output], axis=-1)
-    check("QLinearWhere", [random.floats(20, 30) > 0, *a, *row, *output])
+        np.testing.assert_array_equal(compute(op_type, *omitted), compute(op_type, *zeros), strict=True)
+    check("QLinearConcat", *output, *a, *b, a[0], *output, axis=-1)
+    check("QLinearWhere", random.floats(20, 30) > 0, *a, *row, *output)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
@@ -225,16 +226,14 @@ def test_quantized_tensors_are_combined_as_by_onnxruntime(dtype):
 )
 def test_quantized_functions_agree_with_onnxruntime(dtype, op_type, attributes):
     random = Random()
-    check(
-        op_type, [*quantized(random, dtype, 2, 5, 8, 7), random.scales(), random.weights(dtype)], steps=1, **attributes
-    )
+    check(op_type, *quantized(random, dtype, 2, 5, 8, 7), random.scales(), random.weights(dtype), steps=1, **attributes)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 @pytest.mark.parametrize(("opset", "axis"), [(13, -1), (13, 1), (11, 1)])
 def test_quantized_softmax_follows_the_opset_that_it_names(dtype, opset, axis):
     inputs = [*quantized(Random(), dtype, 9, 5, 8), np.float32(1 / 256), dtype(np.iinfo(dtype).min)]
-    check("QLinearSoftmax", inputs, steps=1, axis=axis, opset=opset)
+    check("QLinearSoftmax", *inputs, steps=1, axis=axis, attributes={"opset": opset})
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
@@ -248,4 +247,31 @@ def test_the_quantized_lstm_agrees_with_onnxruntime(dtype, direction, count, col
     zero_point = np.full((count, *columns), 64 if dtype == np.uint8 else 0, dtype)
     inputs = [random.floats(4, 2, 3), random.weights(dtype, count, 3, 20), random.weights(dtype, count, 5, 20)]
     inputs += [*optional, random.scales(count, *columns), zero_point, random.scales(count, *columns), zero_point]
-    check("DynamicQuantizeLSTM", inputs, outputs=3, hidden_size=5, direction=direction)
+    check("DynamicQuantizeLSTM", *inputs, outputs=3, hidden_size=5, direction=direction)
+
+
+def test_weights_beyond_a_sessions_allowance_stay_packed(monkeypatch):
+    random, sizes = Random(), {"K": 1024, "N": 2000, "block_size": 32}
+    inputs = [random.floats(3, 1024), random.codes(np.uint8, 2000, 32, 16), random.scales(2000, 32)]
+    expected = compute("MatMulNBits", *inputs, constant=True, **sizes)
+    model, feeds = one_node.one_node_model("MatMulNBits", *inputs, constant=True, domain=MICROSOFT, **sizes)
+    expanded_bytes = 4 * 1024 * 2000
+    monkeypatch.setattr("ort_host_cpu.kernels.microsoft.blocks.MAX_EXPANDED_BYTES", expanded_bytes - 1)
+    tracemalloc.start()
+    try:
+        actual = run(model, feeds)[0]
+        assert tracemalloc.get_traced_memory()[1] < expanded_bytes * 0.75
+    finally:
+        tracemalloc.stop()
+    one_node.same(actual, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_quantized_pool_differs_from_onnxruntime_only_on_exact_ties(dtype):
+    x, scale, zero = Random().codes(dtype, 2, 5, 8, 8), np.float32(0.03), dtype(3)
+    window = {"kernel_shape": [2, 2], "strides": [2, 2], "domain": MICROSOFT, "opset": 21}
+    model, feeds = one_node.one_node_model("QLinearAveragePool", x, scale, zero, scale, zero, **window)
+    actual, expected = run(model, feeds)[0], onnxruntime_session(model).run(None, feeds)[0]
+    means = x.reshape(2, 5, 4, 2, 4, 2).mean(axis=(3, 5))
+    assert np.abs(actual - means).max() <= 0.5
+    np.testing.assert_array_equal(actual[means % 1 != 0.5], expected[means % 1 != 0.5])

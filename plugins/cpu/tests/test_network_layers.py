@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from single_nodes import Random, check, compute
+from one_node import Random, check, compute, same
 
 from ort_host.errors import Fail, InvalidArgument
 
@@ -14,8 +14,8 @@ def test_integer_products_are_exact_and_wrap(dtype, bits):
     generator = np.random.default_rng(bits)
     low = -(2**bits) if np.dtype(dtype).kind == "i" else 0
     a, b = (generator.integers(low, 2**bits, shape).astype(dtype) for shape in ((2, 3, 4), (4, 5)))
-    np.testing.assert_array_equal(compute("MatMul", [a, b])[0], a @ b, strict=True)
-    y = compute("Gemm", [a[0], b, b[0]], alpha=3.0, beta=2.0)[0]
+    np.testing.assert_array_equal(compute("MatMul", a, b), a @ b, strict=True)
+    y = compute("Gemm", a[0], b, b[0], alpha=3.0, beta=2.0)
     np.testing.assert_array_equal(y, 3 * (a[0] @ b) + 2 * b[0], strict=True)
 
 
@@ -24,7 +24,7 @@ def test_integer_products_are_exact_and_wrap(dtype, bits):
 )
 def test_matmul_takes_empty_operands_and_vectors(shapes):
     a, b = (np.ones(shape, np.float32) for shape in shapes)
-    np.testing.assert_array_equal(compute("MatMul", [a, b])[0], np.asarray(a @ b), strict=True)
+    np.testing.assert_array_equal(compute("MatMul", a, b), np.asarray(a @ b), strict=True)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
@@ -36,50 +36,50 @@ def test_narrow_floats_are_summed_in_float32(dtype, constant):
         ("Gemm", [ones[..., 0], ones[0]]),
         ("Conv", [ones] * 2),
     ):
-        y = compute(op_type, inputs, constant=constant, version=22)[0]
+        y = compute(op_type, *inputs, constant=constant, opset=22)
         assert (y.dtype, y.item()) == (dtype, 4096)
 
 
 def test_matmul_names_the_shapes_that_do_not_fit():
     with pytest.raises(Fail, match=r"\[2, 2, 3\] and \[4, 5\]"):
-        compute("MatMul", [np.ones((2, 2, 3)), np.ones((4, 5))])
+        compute("MatMul", np.ones((2, 2, 3)), np.ones((4, 5)))
 
 
 def test_gemm_ignores_c_when_beta_is_zero():
-    assert compute("Gemm", [np.ones((1, 2)), np.ones((2, 1)), np.array(np.nan)], beta=0.0)[0].item() == 2
+    assert compute("Gemm", np.ones((1, 2)), np.ones((2, 1)), np.array(np.nan), beta=0.0).item() == 2
 
 
 def test_einsum_sums_over_an_ellipsis_that_the_output_lacks():
-    assert compute("Einsum", [np.ones((2, 3, 4))], equation="...i -> i")[0].tolist() == [6] * 4
+    assert compute("Einsum", np.ones((2, 3, 4)), equation="...i -> i").tolist() == [6] * 4
 
 
 @pytest.mark.parametrize("op_type", ["LayerNormalization", "SimplifiedLayerNormalization"])
 def test_onnxruntimes_own_norms_run_at_old_opsets(op_type):
     random = Random()
-    check(op_type, [random.floats(2, 3, 8), random.floats(8)], version=11, epsilon=1e-3)
+    check(op_type, random.floats(2, 3, 8), random.floats(8), opset=11, epsilon=1e-3)
 
 
 def test_layer_normalization_survives_a_large_mean():
-    y = compute("LayerNormalization", [np.array([[9999, 10001]], np.float32), np.ones(2, np.float32)])[0]
+    y = compute("LayerNormalization", np.array([[9999, 10001]], np.float32), np.ones(2, np.float32))
     np.testing.assert_allclose(y, [[-1, 1]], rtol=1e-5)
 
 
 def test_batch_normalization_that_is_not_spatial_has_weights_for_every_position():
     random = Random()
     weights = [random.floats(3, 4), random.floats(3, 4), random.floats(3, 4), random.scales(3, 4)]
-    check("BatchNormalization", [random.floats(2, 3, 4), *weights], version=7, spatial=0)
+    check("BatchNormalization", random.floats(2, 3, 4), *weights, opset=7, spatial=0)
 
 
 @pytest.mark.filterwarnings("error")
 def test_statistics_of_an_empty_batch_raise_no_warning():
     x, ones = np.ones((0, 2, 3, 3), np.float32), np.ones(2, np.float32)
-    assert compute("BatchNormalization", [x, *[ones] * 4], outputs=3, training_mode=1)[0].shape == x.shape
-    assert compute("MeanVarianceNormalization", [x])[0].shape == x.shape
+    assert compute("BatchNormalization", x, *[ones] * 4, outputs=3, training_mode=1)[0].shape == x.shape
+    assert compute("MeanVarianceNormalization", x).shape == x.shape
 
 
 def test_an_even_lrn_window_reaches_further_up():
     x = np.array([1, 2, 3], np.float32).reshape(1, 3, 1)
-    y = compute("LRN", [x], size=2, alpha=2.0, beta=1.0, bias=0.0)[0]
+    y = compute("LRN", x, size=2, alpha=2.0, beta=1.0, bias=0.0)
     np.testing.assert_allclose(y.ravel(), [1 / 5, 2 / 13, 3 / 9], rtol=1e-6)
 
 
@@ -112,13 +112,13 @@ def test_recurrent_layers_agree_with_onnxruntime(op_type, gates, functions, seed
         *weights,
         *(given if draw.integers(3) else None for given in optional),
     ]
-    check(op_type, inputs, outputs=3 if op_type == "LSTM" else 2, tolerance=1e-4, **attributes)
+    check(op_type, *inputs, outputs=3 if op_type == "LSTM" else 2, tolerance=1e-4, **attributes)
 
 
 def test_a_sequence_length_beyond_the_input_is_refused():
     ones = np.ones((1, 1, 1), np.float32)
     with pytest.raises(InvalidArgument, match="sequence_lens"):
-        compute("RNN", [ones, ones, ones, None, np.array([2], np.int32)], hidden_size=1)
+        compute("RNN", ones, ones, ones, None, np.array([2], np.int32), hidden_size=1)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
@@ -127,7 +127,7 @@ def test_a_sequence_length_beyond_the_input_is_refused():
 def test_grid_sample_agrees_with_onnxruntime_far_outside_the_image(mode, padding_mode, align_corners):
     random = Random()
     inputs = [random.floats(2, 3, 4, 5), random.floats(2, 6, 7, 2) * 2]
-    check("GridSample", inputs, mode=mode, padding_mode=padding_mode, align_corners=align_corners, tolerance=1e-4)
+    check("GridSample", *inputs, mode=mode, padding_mode=padding_mode, align_corners=align_corners, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("mode", ["avg", "max"])
@@ -137,12 +137,12 @@ def test_roi_align_agrees_with_onnxruntime(mode, transform, ratio):
     rois = np.array([[0, 0, 15, 13], [-7, 3, 9, 30], [4.2, 4.3, 4.6, 5.1], [3, 3, 3, 3]], np.float32)
     attributes = {"coordinate_transformation_mode": transform, "sampling_ratio": ratio, "spatial_scale": 0.5}
     inputs = [Random().floats(2, 3, 8, 9), rois, np.array([1, 0, 1, 0])]
-    check("RoiAlign", inputs, mode=mode, output_height=2, output_width=3, **attributes)
+    check("RoiAlign", *inputs, mode=mode, output_height=2, output_width=3, **attributes)
 
 
 def test_max_roi_pool_agrees_with_onnxruntime():
     rois = np.array([[0, 0, 0, 15, 13], [1, -7, 3, 9, 30], [1, 5, 5, 5, 5], [0, 40, 40, 50, 50]], np.float32)
-    check("MaxRoiPool", [Random().floats(2, 3, 8, 9), rois], pooled_shape=[2, 3], spatial_scale=0.5)
+    check("MaxRoiPool", Random().floats(2, 3, 8, 9), rois, pooled_shape=[2, 3], spatial_scale=0.5)
 
 
 @pytest.mark.parametrize("centred", [0, 1])
@@ -150,13 +150,24 @@ def test_non_max_suppression_agrees_with_onnxruntime(centred):
     random = Random()
     boxes, tied_scores = np.abs(random.floats(2, 40, 4)), np.round(random.floats(2, 3, 40), 1)
     limits = [np.array([9]), np.array([0.2], np.float32), np.array([0.5], np.float32)]
-    check("NonMaxSuppression", [boxes, tied_scores, *limits], center_point_box=centred)
+    check("NonMaxSuppression", boxes, tied_scores, *limits, center_point_box=centred)
 
 
 @pytest.mark.parametrize("sizes", [(8, 16, 8192), (40, 400, 16000), (80, 512, 22050)])
 def test_mel_weights_agree_with_onnxruntime(sizes):
-    check("MelWeightMatrix", [*map(np.int64, sizes), np.float32(20), np.float32(3800)])
+    check("MelWeightMatrix", *map(np.int64, sizes), np.float32(20), np.float32(3800))
 
 
 def test_a_corrupt_image_decodes_to_an_empty_matrix():
-    assert compute("ImageDecoder", [np.frombuffer(b"\x89PNG\r\n\x1a\nbroken", np.uint8)])[0].shape == (0, 0, 3)
+    assert compute("ImageDecoder", np.frombuffer(b"\x89PNG\r\n\x1a\nbroken", np.uint8)).shape == (0, 0, 3)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_statistics_of_a_large_image_do_not_drift_in_any_layout(order):
+    x = np.full((1, 2, 600, 500), 1.1, np.float32, order)
+    x[..., ::2] = 1.3
+    ones, centred = np.ones(2, np.float32), np.sign(x - 1.2)
+    same(compute("GlobalAveragePool", x), np.full((1, 2, 1, 1), 1.2, np.float32), rtol=1e-6)
+    same(compute("ReduceMean", x, [2, 3]), np.full((1, 2, 1, 1), 1.2, np.float32), rtol=1e-6)
+    same(compute("InstanceNormalization", x, ones, 0 * ones, epsilon=0.0), centred, rtol=1e-5)
+    same(compute("MeanVarianceNormalization", x), centred, rtol=1e-5)

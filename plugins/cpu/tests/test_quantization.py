@@ -1,9 +1,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from one_node import MICROSOFT, Random, check, compute, one_node_model
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
-from single_nodes import MICROSOFT, Random, check, compute, node_model
 
 from ort_host import errors
 
@@ -28,14 +28,14 @@ PAIRS = [(np.uint8, np.uint8), (np.uint8, np.int8), (np.int8, np.int8)]
 def test_each_granularity_agrees_with_onnxruntime(dtype, shape, attributes):
     random = Random()
     parameters = [random.scales(*shape), random.codes(dtype, *shape)]
-    check("QuantizeLinear", [random.floats(3, 7, 5), *parameters], **attributes)
-    check("DequantizeLinear", [random.codes(dtype, 3, 7, 5), *parameters], tolerance=0, **attributes)
+    check("QuantizeLinear", random.floats(3, 7, 5), *parameters, **attributes)
+    check("DequantizeLinear", random.codes(dtype, 3, 7, 5), *parameters, tolerance=0, **attributes)
 
 
 @pytest.mark.parametrize("opset", [10, 13, 19, 21, 23])
 def test_ties_go_to_even_before_the_zero_point_is_added(opset):
     x = np.float32([-1.5, -0.5, 0.5, 1.5, 2.5, 1e30, -1e30, np.inf, -np.inf, np.nan])
-    (y,) = compute("QuantizeLinear", [x, ONE, np.uint8(11)], version=opset)
+    y = compute("QuantizeLinear", x, ONE, np.uint8(11), opset=opset)
     assert y.tolist() == [9, 11, 11, 13, 13, 255, 0, 255, 0, 0]
 
 
@@ -53,29 +53,29 @@ def test_ties_go_to_even_before_the_zero_point_is_added(opset):
 )
 def test_small_types_saturate(element_type, expected):
     x = np.float32([-1e6, 0.5, 2.5, 1e6])
-    (codes,) = compute("QuantizeLinear", [x, ONE], output_dtype=element_type, version=28)
-    assert compute("DequantizeLinear", [codes, ONE], version=28)[0].tolist() == expected
+    codes = compute("QuantizeLinear", x, ONE, output_dtype=element_type, opset=28)
+    assert compute("DequantizeLinear", codes, ONE, opset=28).tolist() == expected
 
 
 def test_the_scale_decides_the_precision_of_the_division_unless_an_attribute_does():
     inputs = [np.float32([2049]), np.float16(1), np.int16(0)]
-    assert compute("QuantizeLinear", inputs, version=23)[0] == 2048
-    assert compute("QuantizeLinear", inputs, version=23, precision=TensorProto.FLOAT)[0] == 2049
+    assert compute("QuantizeLinear", *inputs, opset=23) == 2048
+    assert compute("QuantizeLinear", *inputs, opset=23, precision=TensorProto.FLOAT) == 2049
 
 
 @pytest.mark.parametrize("x", [Random().floats(9, 11), np.float32([1, 2]), np.float32([-3, -1]), np.zeros(3, "f"), ONE])
 def test_dynamic_ranges_agree_with_onnxruntime(x):
-    check("DynamicQuantizeLinear", [x], outputs=3, tolerance=0)
+    check("DynamicQuantizeLinear", x, outputs=3, tolerance=0)
 
 
 def test_an_empty_tensor_is_quantized_with_a_scale_of_one():
-    codes, scale, zero_point = compute("DynamicQuantizeLinear", [np.zeros((0, 2), "f")], outputs=3)
+    codes, scale, zero_point = compute("DynamicQuantizeLinear", np.zeros((0, 2), "f"), outputs=3)
     assert (codes.shape, scale, zero_point) == ((0, 2), 1, 0)
 
 
 def test_scales_that_do_not_fit_are_named():
     with pytest.raises(errors.InvalidArgument, match=r"QuantizeLinear.*shape \[3\], not \[2\]"):
-        compute("QuantizeLinear", [np.zeros((2, 3), "f"), np.ones(2, "f")])
+        compute("QuantizeLinear", np.zeros((2, 3), "f"), np.ones(2, "f"))
 
 
 @pytest.mark.parametrize(("left", "right"), PAIRS)
@@ -98,10 +98,10 @@ def test_matrix_products_agree_with_onnxruntime(left, right, a, b, columns):
         random.weights(right, *b),
         random.codes(right, *columns),
     )
-    check("MatMulInteger", [a, b])
-    check("MatMulInteger", [a, b, a_zero, b_zero])
+    check("MatMulInteger", a, b)
+    check("MatMulInteger", a, b, a_zero, b_zero)
     output = [random.scales(around=0.5), random.codes(left)]
-    check("QLinearMatMul", [a, random.scales(), a_zero, b, random.scales(*columns), b_zero, *output])
+    check("QLinearMatMul", a, random.scales(), a_zero, b, random.scales(*columns), b_zero, *output)
 
 
 @pytest.mark.parametrize("depth", [258, 259, 3001, 40001])
@@ -109,8 +109,8 @@ def test_sums_beyond_float32_are_exact_and_wrap_as_int32(depth):
     a, b = np.full((2, depth), 255, np.uint8), np.full((depth, 3), 255, np.uint8)
     a[1] -= Random().codes(np.uint8, depth) % 3
     expected = (a.astype(np.int64) @ b).astype(np.int32)
-    np.testing.assert_array_equal(compute("MatMulInteger", [a, b], constant=True)[0], expected)
-    (sums,) = compute("ConvInteger", [a[..., None], b.T[..., None]], constant=True)
+    np.testing.assert_array_equal(compute("MatMulInteger", a, b, constant=True), expected)
+    sums = compute("ConvInteger", a[..., None], b.T[..., None], constant=True)
     np.testing.assert_array_equal(sums[..., 0], expected)
 
 
@@ -118,12 +118,12 @@ def test_a_vector_of_zero_points_serves_the_rows_of_the_left_side():
     random = Random()
     a, b, zero_points = random.codes(np.uint8, 4, 4), random.codes(np.int8, 4, 4), random.codes(np.uint8, 4)
     expected = (a.astype(int) - zero_points[:, None]) @ b
-    np.testing.assert_array_equal(compute("MatMulInteger", [a, b, zero_points])[0], expected)
+    np.testing.assert_array_equal(compute("MatMulInteger", a, b, zero_points), expected)
 
 
 def test_float8_matrices_are_multiplied():
     a, zero = np.array([[0.5, 2], [-1, 448]], ml_dtypes.float8_e4m3fn), np.zeros((), ml_dtypes.float8_e4m3fn)
-    (y,) = compute("QLinearMatMul", [a, ONE, zero, a, ONE, zero, ONE, zero])
+    y = compute("QLinearMatMul", a, ONE, zero, a, ONE, zero, ONE, zero)
     assert y.tolist() == [[-1.75, 448], [-448, 448]]
 
 
@@ -141,9 +141,9 @@ def test_convolutions_agree_with_onnxruntime(left, right, sizes, attributes):
     random = Random()
     x, x_zero = random.codes(left, 2, 4, *sizes), random.codes(left)
     w, w_zero = random.weights(right, 8, 4 // attributes.get("group", 1), *[3] * len(sizes)), random.weights(right)
-    check("ConvInteger", [x, w, x_zero, w_zero], **attributes)
+    check("ConvInteger", x, w, x_zero, w_zero, **attributes)
     output = [random.scales(around=0.5), random.codes(left), random.codes(np.int16, 8).astype(np.int32)]
-    check("QLinearConv", [x, random.scales(), x_zero, w, random.scales(8), w_zero, *output], **attributes)
+    check("QLinearConv", x, random.scales(), x_zero, w, random.scales(8), w_zero, *output, **attributes)
 
 
 GGUF_BLOCKS = {
@@ -162,10 +162,10 @@ GGUF_BLOCKS = {
 )
 def test_gguf_blocks_decode_as_in_the_reference(name, elements, size):
     inputs = [Random().codes(np.uint8, 600 * size)]
-    options = {"format": f"gguf:{name}", "shape": [200, 3 * elements], "version": 29}
-    model, feeds = node_model("DequantizePacked", inputs, **options)
+    options = {"format": f"gguf:{name}", "shape": [200, 3 * elements], "opset": 29}
+    model, feeds = one_node_model("DequantizePacked", *inputs, **options)
     (expected,) = ReferenceEvaluator(model).run(None, feeds)
-    np.testing.assert_array_equal(compute("DequantizePacked", inputs, **options)[0], expected, strict=True)
+    np.testing.assert_array_equal(compute("DequantizePacked", *inputs, **options), expected, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -178,4 +178,4 @@ def test_gguf_blocks_decode_as_in_the_reference(name, elements, size):
 )
 def test_gguf_blocks_that_cannot_be_read_are_refused(name, error, message):
     with pytest.raises(error, match=message):
-        compute("DequantizePacked", [np.zeros(66, np.uint8)], format=f"gguf:{name}", shape=[256], version=29)
+        compute("DequantizePacked", np.zeros(66, np.uint8), format=f"gguf:{name}", shape=[256], opset=29)

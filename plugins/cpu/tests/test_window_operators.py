@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from one_node import Random, check, compute, one_node_model
 from onnx.reference import ReferenceEvaluator
-from single_nodes import Random, compute, node_model
 
 from graphs import onnxruntime_session, run
 from ort_host.errors import InvalidArgument
@@ -41,8 +41,8 @@ def by_reference(model, feeds):
     return ReferenceEvaluator(model).run(None, feeds)
 
 
-def agrees(oracle, op_type, inputs, version=22, **options):
-    model, feeds = node_model(op_type, inputs, version=version, **options)
+def agrees(oracle, op_type, inputs, opset=22, **options):
+    model, feeds = one_node_model(op_type, *inputs, opset=opset, dynamic=False, **options)
     for actual, expected in zip(run(model, feeds), oracle(model, feeds), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4, strict=True, err_msg=str(options))
 
@@ -115,32 +115,32 @@ def test_pools_agree_with_onnxruntime(op_type, option, values, seed):
 
 def test_same_padding_is_sized_from_the_dilated_kernel():
     inputs = [f32([[[1, 2, 3, 4, 5]]]), f32([[[1, 10, 100]]])]
-    assert compute("Conv", inputs, auto_pad="SAME_UPPER", dilations=[2])[0].tolist() == [[[310, 420, 531, 42, 53]]]
+    assert compute("Conv", *inputs, auto_pad="SAME_UPPER", dilations=[2]).tolist() == [[[310, 420, 531, 42, 53]]]
 
 
 def test_same_conv_transpose_multiplies_the_size_by_the_stride():
-    y = compute("ConvTranspose", [f32([[[1, 2]]]), f32([[[1, 10]]])], strides=[3], auto_pad="SAME_UPPER")[0]
+    y = compute("ConvTranspose", f32([[[1, 2]]]), f32([[[1, 10]]]), strides=[3], auto_pad="SAME_UPPER")
     assert y.tolist() == [[[1, 10, 0, 2, 20, 0]]]
 
 
 def test_conv_keeps_float64_precision():
-    y = compute("Conv", [np.array([[[1, 1 + 2.0**-40]]]), np.array([[[-1.0, 1.0]]])])[0]
+    y = compute("Conv", np.array([[[1, 1 + 2.0**-40]]]), np.array([[[-1.0, 1.0]]]))
     assert y.item() == 2.0**-40
 
 
 def test_ceil_mode_drops_a_window_that_starts_in_the_padding():
-    y = compute("MaxPool", [f32([[[-1, -5, -2, -4, -3]]])], kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1)[0]
+    y = compute("MaxPool", f32([[[-1, -5, -2, -4, -3]]]), kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1)
     assert y.tolist() == [[[-1, -2, -3]]]
 
 
 def test_what_ceil_mode_adds_is_not_counted_as_padding():
     options = {"kernel_shape": [3], "strides": [2], "pads": [1, 1], "ceil_mode": 1, "count_include_pad": 1}
-    assert compute("AveragePool", [f32([[[6, 6, 6, 6]]])], **options)[0].tolist() == [[[4, 6, 3]]]
+    assert compute("AveragePool", f32([[[6, 6, 6, 6]]]), **options).tolist() == [[[4, 6, 3]]]
 
 
 def test_max_pool_finds_nan_and_never_picks_padding():
     x = f32([[[-np.inf, -np.inf, 1, np.nan]]])
-    y, indices = compute("MaxPool", [x], outputs=2, kernel_shape=[2], pads=[1, 0])
+    y, indices = compute("MaxPool", x, outputs=2, kernel_shape=[2], pads=[1, 0])
     np.testing.assert_array_equal(y, [[[-np.inf, -np.inf, 1, np.nan]]])
     assert indices.tolist() == [[[0, 0, 2, 3]]]
 
@@ -148,7 +148,7 @@ def test_max_pool_finds_nan_and_never_picks_padding():
 def test_an_infinity_reaches_only_the_windows_that_hold_it():
     x = np.zeros((1, 2, 7, 7), np.float32)
     x[0, 0, 3, 3] = np.inf
-    y = compute("Conv", [x, np.ones((2, 1, 3, 3), np.float32)], group=2, pads=[1] * 4)[0]
+    y = compute("Conv", x, np.ones((2, 1, 3, 3), np.float32), group=2, pads=[1] * 4)
     assert np.count_nonzero(y) == np.isposinf(y).sum() == 9
 
 
@@ -165,7 +165,7 @@ def test_an_infinity_reaches_only_the_windows_that_hold_it():
     ],
 )
 def test_empty_tensors_keep_their_geometry(op_type, shapes, attributes, expected):
-    y = compute(op_type, [np.ones(shape, np.float32) for shape in shapes], **attributes)[0]
+    y = compute(op_type, *([np.ones(shape, np.float32) for shape in shapes]), **attributes)
     np.testing.assert_array_equal(y, np.zeros(expected, np.float32), strict=True)
 
 
@@ -183,7 +183,7 @@ def test_empty_tensors_keep_their_geometry(op_type, shapes, attributes, expected
 )
 def test_conv_names_what_does_not_fit(weights, attributes, message):
     with pytest.raises(InvalidArgument, match=f"Conv.*{message}"):
-        compute("Conv", [np.ones((1, 2, 5), np.float32), np.ones(weights, np.float32)], **attributes)
+        compute("Conv", np.ones((1, 2, 5), np.float32), np.ones(weights, np.float32), **attributes)
 
 
 TRANSFORMS = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "half_pixel_symmetric"]
@@ -224,11 +224,11 @@ def test_antialiased_and_cropped_resize_agrees_with_the_reference(seed):
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 @pytest.mark.parametrize(
-    ("op_type", "version", "scales"),
+    ("op_type", "opset", "scales"),
     [("Upsample", 9, [1, 1, 1.5, 3]), ("Resize", 10, [1, 1, 0.6, 2.5]), ("Resize", 10, [1, 1, 2, 0.75])],
 )
-def test_old_resizing_keeps_its_own_rounding(op_type, version, scales, mode):
-    agrees(by_onnxruntime, op_type, [Draw().floats(1, 2, 7, 9), f32(scales)], version, mode=mode)
+def test_old_resizing_keeps_its_own_rounding(op_type, opset, scales, mode):
+    agrees(by_onnxruntime, op_type, [Draw().floats(1, 2, 7, 9), f32(scales)], opset, mode=mode)
 
 
 @pytest.mark.parametrize(
@@ -243,21 +243,21 @@ def test_old_resizing_keeps_its_own_rounding(op_type, version, scales, mode):
 )
 def test_nearest_resize_rounds_exact_ties_as_asked(transform, rounding, size, output, expected):
     inputs = [np.arange(size), None, None, np.array([output])]
-    y = compute("Resize", inputs, coordinate_transformation_mode=transform, nearest_mode=rounding)[0]
+    y = compute("Resize", *inputs, coordinate_transformation_mode=transform, nearest_mode=rounding)
     assert y.tolist() == expected
 
 
 def test_a_scale_stored_as_float32_gives_the_size_that_was_meant():
-    assert compute("Resize", [np.arange(10), None, f32([0.7])])[0].shape == (7,)
+    assert compute("Resize", np.arange(10), None, f32([0.7])).shape == (7,)
 
 
 def test_nearest_resize_moves_any_element_unchanged():
     for x in (np.array([2**62 + 1, -1]), np.array(["a", "b"], object), np.array([True, False])):
-        np.testing.assert_array_equal(compute("Resize", [x, None, f32([2])])[0], x.repeat(2), strict=True)
+        np.testing.assert_array_equal(compute("Resize", x, None, f32([2])), x.repeat(2), strict=True)
 
 
 def test_cubic_resize_saturates_integers():
-    y = compute("Resize", [np.array([0, 0, 255, 255], np.uint8), None, f32([2])], mode="cubic")[0]
+    y = compute("Resize", np.array([0, 0, 255, 255], np.uint8), None, f32([2]), mode="cubic")
     assert y.tolist() == [0, 0, 0, 58, 197, 255, 255, 255]
 
 
@@ -267,4 +267,13 @@ def test_cubic_resize_saturates_integers():
 )
 def test_resize_names_what_does_not_fit(operands, message):
     with pytest.raises(InvalidArgument, match=message):
-        compute("Resize", [np.ones((2, 2), np.float32), None, *operands])
+        compute("Resize", np.ones((2, 2), np.float32), None, *operands)
+
+
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool", "LpPool"])
+@pytest.mark.parametrize(("size", "count"), [(6, 1), (4, 1), (3, 0)])
+def test_a_pool_that_overhangs_its_input_by_less_than_a_stride_has_one_window(op_type, size, count):
+    x, window = Random().floats(1, 2, size), {"kernel_shape": [7], "strides": [4]}
+    assert compute(op_type, x, **window).shape == (1, 2, count)
+    check(op_type, x, **window)
+    assert compute("Conv", x, Random().floats(1, 2, 7), **window).shape == (1, 1, 0)

@@ -41,7 +41,7 @@ def attend(
     """
     if scale is None:
         scale = 1 / math.sqrt(max(q.shape[-1], 1))
-    scores = _shared_product(widen(q) * scale, widen(k).mT)
+    scores = shared_product(widen(q) * scale, widen(k).mT)
     _record(stages, scores)
     if softcap > 0:
         scores = np.tanh(scores / softcap) * softcap
@@ -55,7 +55,7 @@ def attend(
     np.exp(scores, out=scores)
     scores /= np.maximum(scores.sum(axis=-1, keepdims=True), 1)
     _record(stages, scores)
-    return _shared_product(scores, widen(v))
+    return shared_product(scores, widen(v))
 
 
 def _record(stages: list[Array] | None, scores: Array) -> None:
@@ -63,7 +63,8 @@ def _record(stages: list[Array] | None, scores: Array) -> None:
         stages.append(scores.copy())
 
 
-def _shared_product(rows: Array, shared: Array) -> Array:
+def shared_product(rows: Array, shared: Array) -> Array:
+    """Multiplies each head of `rows` by the head of `shared` that serves its group."""
     batch, heads, length, size = rows.shape
     groups = shared.shape[1]
     if len(shared) != batch or not groups or heads % groups or shared.shape[2] != size:

@@ -1,7 +1,7 @@
 """Operators that run a subgraph."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -24,7 +24,8 @@ def branch(info: OpKernelInfo) -> Compute:
 def loop(info: OpKernelInfo) -> Compute:
     body, input_count = info.subgraphs["body"], len(info.node.inputs)
     state_count = max(input_count - 2, 0)
-    row_types = _body_output_types(info)[1 + state_count :]
+    row_types = _body_types(info, "outputs")[1 + state_count :]
+    counter_shape, condition_shape = ((1,) if found.shape else () for found in _body_types(info, "inputs")[:2])
 
     def compute(*arguments: Any) -> tuple[Any, ...]:
         trips, condition = (*arguments[:input_count], None, None)[:2]
@@ -32,11 +33,11 @@ def loop(info: OpKernelInfo) -> Compute:
         limit = np.inf if trips is None else scalar(trips, "the trip count")
         # The specification has a counted loop ignore its body's condition.
         is_counted = condition is None and trips is not None
-        condition = np.array(True) if condition is None else condition
+        condition = np.full(condition_shape, condition is None or scalar(condition, "the condition"))
         run, rows = current_run(), list[Sequence[Array]]()
         while len(rows) < limit and (is_counted or scalar(condition, "the condition")):
             run.raise_if_terminated()
-            results = body(np.array(len(rows), np.int64), condition, *state, *outer)
+            results = body(np.full(counter_shape, len(rows), np.int64), condition, *state, *outer)
             condition, state = results[0], results[1 : 1 + state_count]
             rows.append(results[1 + state_count :])
         return *state, *_stack(rows, row_types)
@@ -56,7 +57,7 @@ def scan(
 ) -> Compute:
     input_count = len(info.node.inputs)
     state_count = input_count - num_scan_inputs
-    row_types = _body_output_types(info)[state_count:]
+    row_types = _body_types(info, "outputs")[state_count:]
     input_axes = _one_each(scan_input_axes, num_scan_inputs, "scan_input_axes")
     input_directions = _one_each(scan_input_directions, num_scan_inputs, "scan_input_directions")
     output_axes = _one_each(scan_output_axes, len(row_types), "scan_output_axes")
@@ -80,7 +81,7 @@ def scan(
 @kernels.factory("Scan", since=8, until=8)
 def scan_batches(info: OpKernelInfo, *, num_scan_inputs: int, directions: Sequence[int] = ()) -> Compute:
     state_count = len(info.node.inputs) - 1 - num_scan_inputs
-    types = _body_output_types(info)
+    types = _body_types(info, "outputs")
     directions = _one_each(directions, num_scan_inputs, "directions")
 
     def compute(lengths: Array | None, *arguments: Any) -> tuple[Any, ...]:
@@ -142,9 +143,9 @@ def _without_batch(batched: ValueType) -> ValueType:
     return ValueType(batched.dtype, batched.shape and batched.shape[1:])
 
 
-def _body_output_types(info: OpKernelInfo) -> list[ValueType]:
+def _body_types(info: OpKernelInfo, side: Literal["inputs", "outputs"]) -> list[ValueType]:
     body = info.node.subgraphs["body"]
-    return [body.model.types.get(name, ValueType()) for name in body.outputs]
+    return [body.model.types.get(name, ValueType()) for name in getattr(body, side)]
 
 
 def _one_each(values: Sequence[int], count: int, name: str) -> Sequence[int]:

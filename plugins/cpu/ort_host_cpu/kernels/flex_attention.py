@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from ort_host.sdk import Array, Compute, InvalidArgument, OpKernelInfo, numpy_dtype
+from ort_host_cpu.kernels.attention import shared_product
+from ort_host_cpu.precision import widen
 from ort_host_cpu.registry import kernels
 
 
@@ -24,21 +26,13 @@ def flex_attention(info: OpKernelInfo, *, scale: float | None = None, softmax_pr
             raise InvalidArgument(f"{shapes} must have rank 4, with each head of K and V shared by equally many of Q")
         working = np.dtype(np.float64 if q.dtype == np.float64 else np.float32)
         precision = numpy_dtype(softmax_precision) if softmax_precision else working
-        scores = _grouped_product(q.astype(working, copy=False), k.swapaxes(2, 3))
+        scores = shared_product(widen(q), widen(k).mT)
         scores *= q.shape[3] ** -0.5 if scale is None else scale
         scores = modify("score_mod", scores.astype(precision, copy=False), outer)
         scores = scores.astype(np.promote_types(precision, working), copy=False)
         powers = np.exp(scores - scores.max(axis=3, keepdims=True, initial=-np.inf))
         probabilities = (powers / powers.sum(axis=3, keepdims=True)).astype(precision, copy=False)
         probabilities = modify("prob_mod", probabilities, outer)
-        return _grouped_product(probabilities.astype(working, copy=False), v).astype(q.dtype, copy=False)
+        return shared_product(probabilities.astype(working, copy=False), widen(v)).astype(q.dtype, copy=False)
 
     return attend
-
-
-def _grouped_product(by_query_head: Array, by_group: Array) -> Array:
-    batch, heads, length, depth = by_query_head.shape
-    groups = by_group.shape[1]
-    stacked = by_query_head.reshape(batch, groups, heads // groups * length, depth)
-    product: Array = stacked @ by_group.astype(stacked.dtype, copy=False)
-    return product.reshape(batch, heads, length, by_group.shape[3])

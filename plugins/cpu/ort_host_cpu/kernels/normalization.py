@@ -21,7 +21,7 @@ from ort_host.sdk import (
     windows,
 )
 from ort_host_cpu.kernels.pooling import pool
-from ort_host_cpu.precision import widen
+from ort_host_cpu.precision import LONGEST_RUNNING_SUM, mean_over, sum_over, widen
 from ort_host_cpu.registry import kernels
 
 
@@ -34,13 +34,20 @@ def standardize(x: Array, axis: int, epsilon: float, *, centre: bool = True) -> 
     count, kept = math.prod(x.shape[axis:]), x.shape[:axis] + (1,) * (x.ndim - axis)
     rows = widen(x).reshape(math.prod(kept), count)
     if centre:
-        mean = np.add.reduce(rows, axis=1, keepdims=True) / count
+        mean = mean_over(rows, (1,))
         rows = rows - mean
     else:
         mean = np.zeros(kept, rows.dtype)
-    inverse = 1 / np.sqrt(np.einsum("ij,ij->i", rows, rows)[:, None] / count + epsilon)
+    inverse = 1 / np.sqrt(_mean_squares(rows) + epsilon)
     rows = np.multiply(rows, inverse, out=rows if centre else None)
     return rows.reshape(x.shape), mean.reshape(kept), inverse.reshape(kept)
+
+
+def _mean_squares(rows: Array) -> Array:
+    """`einsum` needs no temporary array, but its running sum is accurate only for short rows."""
+    if rows.shape[1] > LONGEST_RUNNING_SUM:
+        return mean_over(np.square(rows), (1,))
+    return np.asarray(np.einsum("ij,ij->i", rows, rows)[:, None] / rows.shape[1])
 
 
 def scale_and_shift(y: Array, scale: Array, bias: Array | None = None) -> Array:
@@ -140,7 +147,7 @@ def lp_normalization(x: Array, *, axis: int, p: int) -> Array:
     if p not in (1, 2):
         raise InvalidArgument(f"p must be 1 or 2, not {p}")
     wide = widen(x)
-    norm = np.sum(np.abs(wide) ** p, axis=normalize_axis(axis, x.ndim), keepdims=True) ** (1 / p)
+    norm = sum_over(np.abs(wide) ** p, (normalize_axis(axis, x.ndim),)) ** (1 / p)
     return np.where(norm == 0, 0, wide / norm).astype(x.dtype, copy=False)
 
 
@@ -152,10 +159,8 @@ def mean_variance_normalization(x: Array, *, axes: tuple[int, ...], epsilon: flo
 
 
 def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
-    """The mean and the variance. NumPy's own functions would warn of an empty tensor."""
-    count = math.prod(x.shape[axis] for axis in axes)
-    mean = x.sum(axes, keepdims=True) / count
-    return mean, np.square(x - mean).sum(axes, keepdims=True) / count
+    mean = mean_over(x, axes)
+    return mean, mean_over(np.square(x - mean), axes)
 
 
 @kernels.op("LRN", since=1)

@@ -1,12 +1,11 @@
 """Pools. A sum or a maximum over a box is taken one axis at a time."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from ort_host.sdk import Array, Compute, InvalidArgument, OpKernelInfo, Window, transposed_windows
-from ort_host_cpu.precision import widen
+from ort_host_cpu.precision import mean_over, sum_over, widen
 from ort_host_cpu.registry import kernels
 from ort_host_cpu.sliding import Geometry, output_sizes, patches, remembered_geometry, tap_spans
 
@@ -100,24 +99,23 @@ def _powers(x: Array, p: float) -> Array:
 
 @kernels.op("GlobalAveragePool", since=1)
 def global_average_pool(x: Array) -> Array:
-    means = _pool_globally(widen(x), np.add, 0) / math.prod(x.shape[2:])
-    return means.astype(x.dtype, copy=False)
+    return mean_over(widen(x), _spatial_axes(x)).astype(x.dtype, copy=False)
 
 
 @kernels.op("GlobalMaxPool", since=1)
 def global_max_pool(x: Array) -> Array:
-    return _pool_globally(widen(x), np.maximum, -np.inf).astype(x.dtype, copy=False)
+    return np.asarray(widen(x).max(_spatial_axes(x), keepdims=True, initial=-np.inf), x.dtype)
 
 
 @kernels.op("GlobalLpPool", since=1)
 def global_lp_pool(x: Array, *, p: float) -> Array:
-    return (_pool_globally(_powers(x, p), np.add, 0) ** (1 / p)).astype(x.dtype, copy=False)
+    return (sum_over(_powers(x, p), _spatial_axes(x)) ** (1 / p)).astype(x.dtype, copy=False)
 
 
-def _pool_globally(x: Array, combine: np.ufunc, identity: float) -> Array:
+def _spatial_axes(x: Array) -> tuple[int, ...]:
     if x.ndim < 2:
         raise InvalidArgument(f"the input needs a batch and a channel axis, but has shape {list(x.shape)}")
-    return np.asarray(combine.reduce(x, axis=tuple(range(2, x.ndim)), keepdims=True, initial=identity))
+    return tuple(range(2, x.ndim))
 
 
 @kernels.factory("MaxUnpool", since=9)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ort_host.sdk import Array, InvalidArgument, normalize_axes, normalize_axis
 from ort_host_cpu.operands import integers, scalar
-from ort_host_cpu.precision import is_integer, widen
+from ort_host_cpu.precision import is_integer, mean_over, sum_over, widen
 from ort_host_cpu.registry import kernels
 
 Axes: TypeAlias = tuple[int, ...]
@@ -41,14 +41,14 @@ def _reduction(op_type: str) -> Callable[[Reduction], Reduction]:
 
 @_reduction("ReduceSum")
 def total(x: Array, axes: Axes) -> Any:
-    return np.add.reduce(x, axes, keepdims=True)
+    return sum_over(x, axes)
 
 
 @_reduction("ReduceMean")
 def mean(x: Array, axes: Axes) -> Any:
-    count = math.prod(x.shape[axis] for axis in axes)
     if not is_integer(x):
-        return total(x, axes) / count
+        return mean_over(x, axes)
+    count = math.prod(x.shape[axis] for axis in axes)
     # Quotients and remainders are summed apart, since the plain sum may not fit 64 bits.
     quotients, remainders = np.divmod(x, max(count, 1))
     carry, left = np.divmod(total(remainders, axes), max(count, 1))

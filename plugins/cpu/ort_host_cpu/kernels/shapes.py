@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_host.sdk import Array, InvalidArgument, normalize_axes, normalize_axis, reshaped
+from ort_host.sdk import Array, Fail, InvalidArgument, normalize_axes, normalize_axis, reshaped
 from ort_host_cpu.operands import integers
 from ort_host_cpu.registry import kernels
 
@@ -66,7 +66,10 @@ def transpose(x: Array, *, perm: Sequence[int] | None = None) -> Array:
 
 @kernels.op("Expand", since=8)
 def expand(x: Array, shape: Array) -> Array:
-    expanded = np.broadcast_shapes(x.shape, tuple(integers(shape)))
+    try:
+        expanded = np.broadcast_shapes(x.shape, tuple(integers(shape)))
+    except ValueError:
+        raise Fail(f"cannot broadcast the shape {list(x.shape)} to {integers(shape)}") from None
     return x if expanded == x.shape else np.broadcast_to(x, expanded)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from ort_host.sdk import (
     Array,
     Compute,
+    Fail,
     InvalidArgument,
     OpKernelInfo,
     normalize_axes,
@@ -22,7 +23,15 @@ from ort_host_cpu.registry import kernels
 
 @kernels.op("Concat", since=4)
 def concat(*parts: Array, axis: int) -> Array:
-    return np.concatenate(parts, normalize_axis(axis, parts[0].ndim))
+    """As in ONNX Runtime, a part that adds nothing to the axis may have any other sizes."""
+    axis = normalize_axis(axis, parts[0].ndim)
+    try:
+        return np.concatenate(parts, axis)
+    except ValueError:
+        filled = [part for part in parts if part.ndim != parts[0].ndim or part.shape[axis]] or parts[:1]
+        if len(filled) < len(parts):
+            return concat(*filled, axis=axis)
+        raise Fail(f"cannot join the shapes {[list(part.shape) for part in parts]} along axis {axis}") from None
 
 
 @kernels.factory("Split", since=2)

@@ -10,8 +10,8 @@ from ort_host_cpu.kernels.matrices import matmul
 from ort_host_cpu.kernels.microsoft.schemas import Types, dtype_of, operator, refuse, with_last_size
 from ort_host_cpu.kernels.quantization.exact import QuantizedMatrix, per_column, rescale
 from ort_host_cpu.kernels.quantization.linear import per_tensor
-from ort_host_cpu.kernels.quantization.prepared import prepared
 from ort_host_cpu.precision import widen
+from ort_host_cpu.weights import prepared
 
 _MASK_FILTER = -10000.0
 

@@ -2,14 +2,23 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ort_host.sdk import Array, InvalidArgument, Node, OpKernelInfo, ValueType, normalize_axis
+from ort_host.sdk import Array, InvalidArgument, Node, OpKernelInfo, SessionContext, ValueType, normalize_axis
 from ort_host_cpu.kernels.microsoft.schemas import Types, operator, refuse, with_last_size
 from ort_host_cpu.kernels.quantization.linear import dequantize
-from ort_host_cpu.kernels.quantization.prepared import prepared
 from ort_host_cpu.precision import widen
+from ort_host_cpu.weights import are_constant, prepared
+
+# Weights in float32 multiply many times faster, but take 8 times the memory of 4-bit ones. A session keeps this much.
+MAX_EXPANDED_BYTES = 1 << 30
+_BAND = 1 << 18  # Elements that are expanded at a time beyond that.
+_WEIGHTS = (1, 2, 3, 4)
+
+_expanded_bytes: WeakKeyDictionary[SessionContext, int] = WeakKeyDictionary()
 
 
 def unpack_bits(packed: Array, bits: int) -> Array:
@@ -20,18 +29,62 @@ def unpack_bits(packed: Array, bits: int) -> Array:
     return codes.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 
-def unpack_blocks(
-    packed: Array, scales: Array, zero_points: Array | None, shape: tuple[int, int, int], bits: int
-) -> tuple[Array, Array, Array]:
-    """The codes of MatMulNBits in the shape (N, blocks, block size), and a scale and a zero point for each block."""
-    columns, blocks, block_size = shape
-    codes = unpack_bits(_shaped("B", packed, columns, blocks, block_size * bits // 8), bits)
-    if zero_points is None:
-        zero_points = np.broadcast_to(_default_zero_point(bits), (columns, blocks))
-    elif zero_points.dtype == np.uint8:
-        row_bytes = -(-blocks * bits // 8)
-        zero_points = unpack_bits(_shaped("zero_points", zero_points, columns, row_bytes), bits)[:, :blocks]
-    return codes, _shaped("scales", scales, columns, blocks), _shaped("zero_points", zero_points, columns, blocks)
+class _PackedMatrix:
+    """The weights of MatMulNBits, with a row of bytes for each column of the product."""
+
+    def __init__(
+        self,
+        packed: Array,
+        scales: Array,
+        zero_points: Array | None,
+        groups: Array | None,
+        *,
+        shape: tuple[int, int],
+        block_size: int,
+        bits: int,
+    ) -> None:
+        self.depth, self.columns = shape
+        blocks = -(-self.depth // block_size)
+        if zero_points is None:
+            zero_points = np.broadcast_to(_default_zero_point(bits), (self.columns, blocks))
+        elif zero_points.dtype == np.uint8:
+            row_bytes = -(-blocks * bits // 8)
+            zero_points = unpack_bits(_shaped("zero_points", zero_points, self.columns, row_bytes), bits)[:, :blocks]
+        self._groups = None if groups is None else groups[: self.depth]
+        if self._groups is not None and not 0 <= self._groups.min() <= self._groups.max() < blocks:
+            given = f"from {self._groups.min()} to {self._groups.max()}"
+            raise InvalidArgument(f"g_idx runs {given}, but there are {blocks} blocks")
+        self._bits = bits
+        self._packed = _shaped("B", packed, self.columns, blocks, block_size * bits // 8)
+        self._scales = _shaped("scales", scales, self.columns, blocks)
+        self._zero_points = _shaped("zero_points", zero_points, self.columns, blocks)
+
+    def expand(self, columns: slice) -> Array:
+        """Some columns in float32."""
+        codes = unpack_bits(self._packed[columns], self._bits)
+        scales, zero_points = self._scales[columns], self._zero_points[columns]
+        if self._groups is None:
+            values = dequantize(codes, scales[..., None], zero_points[..., None])
+            return values.reshape(len(codes), -1)[:, : self.depth].T
+        codes = codes.reshape(len(codes), -1)[:, : self.depth]
+        return dequantize(codes, scales[:, self._groups], zero_points[:, self._groups]).T
+
+    def multiply(self, a: Array) -> Array:
+        """Expands only a band of columns at a time."""
+        y = np.empty((len(a), self.columns), np.float32)
+        step = max(_BAND // max(self.depth, 1), 1)
+        for start in range(0, self.columns, step):
+            band = slice(start, start + step)
+            np.matmul(a, self.expand(band), out=y[:, band])
+        return y
+
+
+def _may_expand(info: OpKernelInfo, size: int) -> bool:
+    """Takes `size` bytes from the session's allowance, if it has that many left."""
+    total = _expanded_bytes.get(info.context, 0) + size
+    if total <= MAX_EXPANDED_BYTES:
+        _expanded_bytes[info.context] = total
+    return total <= MAX_EXPANDED_BYTES
 
 
 def _default_zero_point(bits: int) -> Array:
@@ -63,20 +116,18 @@ def matmul_nbits(
     refuse(weight_prepacked=bool(weight_prepacked))
     if block_size < 16 or block_size.bit_count() != 1:
         raise InvalidArgument(f"block_size must be a power of 2 and at least 16, not {block_size}")
-    blocks = -(-K // block_size)
+    is_constant = are_constant(info, _WEIGHTS)
 
-    def expand(packed: Array, scales: Array, zero_points: Array | None, groups: Array | None) -> Array:
+    def product_with(packed: Array, *parameters: Any) -> Callable[[Array], Array]:
         if not packed.size:  # This stands for a projection that the model leaves out.
-            return np.zeros((K, N), np.float32)
-        codes, scales, zero_points = unpack_blocks(packed, scales, zero_points, (N, blocks, block_size), bits)
-        if groups is None:
-            return dequantize(codes, scales[..., None], zero_points[..., None]).reshape(N, -1)[:, :K].T
-        groups = groups[:K]
-        if not 0 <= groups.min() <= groups.max() < blocks:
-            raise InvalidArgument(f"g_idx runs from {groups.min()} to {groups.max()}, but there are {blocks} blocks")
-        return dequantize(codes.reshape(N, -1)[:, :K], scales[:, groups], zero_points[:, groups]).T
+            return lambda a: np.zeros((len(a), N), np.float32)
+        matrix = _PackedMatrix(packed, *parameters, shape=(K, N), block_size=block_size, bits=bits)
+        if not (is_constant and _may_expand(info, 4 * K * N)):
+            return matrix.multiply
+        expanded = matrix.expand(slice(None))
+        return lambda a: a @ expanded
 
-    weights = prepared(info, (1, 2, 3, 4), expand)
+    product = prepared(info, _WEIGHTS, product_with)
 
     def compute(
         a: Array,
@@ -88,7 +139,7 @@ def matmul_nbits(
     ) -> Array:
         if a.shape[-1:] != (K,):
             raise InvalidArgument(f"A has the shape {list(a.shape)}, but K is {K}")
-        y: Array = widen(a).reshape(math.prod(a.shape[:-1]), K) @ weights(b, scales, zero_points, g_idx)
+        y = product(b, scales, zero_points, g_idx)(widen(a).reshape(math.prod(a.shape[:-1]), K))
         if bias is not None:
             y += widen(bias)
         return y.reshape(*a.shape[:-1], N).astype(a.dtype, copy=False)

@@ -6,8 +6,8 @@ from ort_host.sdk import Array, Compute, InvalidArgument, Node, OpKernelInfo, Va
 from ort_host_cpu.kernels.microsoft.schemas import Types, operator, with_last_size
 from ort_host_cpu.kernels.quantization.exact import QuantizedMatrix, as_int32, per_column, rescale
 from ort_host_cpu.kernels.quantization.linear import dynamic_quantize_linear, encode, per_tensor
-from ort_host_cpu.kernels.quantization.prepared import prepared
 from ort_host_cpu.precision import widen
+from ort_host_cpu.weights import prepared
 
 
 def dynamic_product(a: Array, matrix: QuantizedMatrix, scale: Array) -> Array:

@@ -3,8 +3,8 @@
 from ort_host.sdk import Array, Compute, InvalidArgument, OpKernelInfo
 from ort_host_cpu.kernels.microsoft.schemas import dtype_of, operator
 from ort_host_cpu.kernels.quantization.linear import dequantize, dynamic_quantize_linear
-from ort_host_cpu.kernels.quantization.prepared import prepared
 from ort_host_cpu.kernels.recurrent import recurrent_layer
+from ort_host_cpu.weights import prepared
 
 
 @operator("DynamicQuantizeLSTM", dtype_of(0), factory=True)

@@ -12,8 +12,8 @@ from ort_host_cpu.kernels.quantization.exact import (
     sums_fit_float32,
 )
 from ort_host_cpu.kernels.quantization.linear import centered, encode, per_tensor, spread
-from ort_host_cpu.kernels.quantization.prepared import prepared
 from ort_host_cpu.registry import kernels
+from ort_host_cpu.weights import prepared
 
 
 def _filters(codes: Array, zero_point: Array | None) -> Array:

@@ -9,9 +9,9 @@ from ort_host_cpu.kernels.quantization.exact import (
     rescale,
 )
 from ort_host_cpu.kernels.quantization.linear import encode, per_tensor
-from ort_host_cpu.kernels.quantization.prepared import prepared
 from ort_host_cpu.precision import widen
 from ort_host_cpu.registry import kernels
+from ort_host_cpu.weights import prepared
 
 
 @kernels.factory("MatMulInteger", since=10)

@@ -4,6 +4,7 @@ import numpy as np
 
 import ort_host
 from graphs import CPU, make_model, node, onnxruntime_session, run
+from ort_host.testing.node_cases import assert_same
 
 MICROSOFT = "com.microsoft"
 
@@ -29,29 +30,38 @@ class Random:
         return np.asarray(self.codes(dtype, *shape) // 2, dtype)
 
 
-def node_model(op_type, inputs, *, outputs=1, constant=False, version=21, **attributes):
-    """The model and its feeds. With `constant`, every input but the first is an initializer."""
+def one_node_model(op_type, *inputs, opset=29, outputs=1, constant=False, dynamic=True, attributes=None, **more):
+    """A model and its feeds. None omits an input or attribute. With `constant`, only the first input is fed.
+
+    `attributes` holds any that has the name of one of these parameters.
+    """
     names = ["" if value is None else f"x{position}" for position, value in enumerate(inputs)]
     given = {name: np.asarray(value) for name, value in zip(names, inputs, strict=True) if name}
     feeds = {"x0": given["x0"]} if constant else given
     constants = {name: value for name, value in given.items() if name not in feeds}
-    only = node(op_type, names, [f"y{position}" for position in range(outputs)], **attributes)
-    return make_model([only], feeds, constants=constants, opset=version), feeds
+    only = node(op_type, names, [f"y{position}" for position in range(outputs)], **(attributes or {}), **more)
+    return make_model([only], feeds, constants=constants, opset=opset, dynamic=dynamic), feeds
 
 
-def compute(op_type, inputs, **options):
-    return run(*node_model(op_type, inputs, **options))
+def compute(op_type, *inputs, **settings):
+    """What the cpu provider makes of the inputs: one value, or a list if several `outputs` are asked for."""
+    results = run(*one_node_model(op_type, *inputs, **settings))
+    return results if len(results) > 1 else results[0]
 
 
-def check(op_type, inputs, *, steps=0, tolerance=2e-5, **options):
+def same(actual, expected, rtol=0.0, atol=0.0):
+    assert_same(actual, np.asarray(expected) if isinstance(expected, np.generic) else expected, rtol, atol)
+
+
+def check(op_type, *inputs, opset=21, steps=0, tolerance=2e-5, **options):
     """Both as feeds and as constants, the inputs give onnxruntime's outputs, with types that were inferred.
 
     Where onnxruntime rounds in another order, a few codes may be `steps` away.
     """
-    model, feeds = node_model(op_type, inputs, constant=True, **options)
+    model, feeds = one_node_model(op_type, *inputs, opset=opset, constant=True, **options)
     expected = onnxruntime_session(model, optimize=False).run(None, feeds)
     for constant in (True, False):
-        model, feeds = node_model(op_type, inputs, constant=constant, **options)
+        model, feeds = one_node_model(op_type, *inputs, opset=opset, constant=constant, **options)
         session = ort_host.InferenceSession(model, providers=[CPU])
         for actual, wanted, declared in zip(session.run(None, feeds), expected, session.get_outputs(), strict=True):
             assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
