@@ -8,7 +8,7 @@ import numpy as np
 
 import ort_host
 from graphs import CPU, JIT, make_model, operators_on
-from ort_host_numba_jit import NumbaJitExecutionProvider, native, partition, provider
+from ort_host_numba_jit import NumbaJitExecutionProvider, forest, native, partition, provider
 from ort_host_numba_jit.program import Program
 
 HOST = native.Target.host()
@@ -17,6 +17,7 @@ AWKWARD_SIZES = [0, 1, 2, 3, 5, 6, 7, 8, 9, 13, 15, 16, 17, 23, 24, 25, 31, 33]
 
 GUARD = 256
 POISON = 0xFF  # Also NaN, so that reading what was never written shows in the result.
+CALLS = {}  # By the address of its table: a call's program, and the bytes of each of its buffers.
 
 
 class GuardedProgram(Program):
@@ -24,7 +25,6 @@ class GuardedProgram(Program):
 
     def __init__(self, steps, outputs, symbols, *rest):
         self.buffers = {}
-        self.sizes = {}
         super().__init__(steps, outputs, symbols, *rest)
         self._byte_counts = symbols.compile([buffer.size * itemsize for buffer, itemsize in self.buffers.items()])
 
@@ -36,37 +36,40 @@ class GuardedProgram(Program):
 
     def bind(self, numbers):
         if call := super().bind(numbers):
-            self.sizes[call.address] = self._byte_counts(numbers)
+            CALLS[call.address] = self, self._byte_counts(numbers)
         return call
 
 
-class GuardedPartition(partition.Partition):
-    def _run(self, call, table, bases, run):
-        sizes = [*call.program.sizes[call.address], self._threads * call.local_bytes]
-        blocks = [np.full(size + 2 * GUARD + 64, POISON, np.uint8) for size in sizes]
-        blocks = [block[-block.ctypes.data % 64 :] for block in blocks]
-        *inner, local = (block.ctypes.data + GUARD for block in blocks)
-        arguments = [
-            (bases[2 + buffer.argument], address, size)
-            for buffer, address, size in zip(call.program.buffers, inner, sizes, strict=False)
-            if buffer.argument is not None
-        ]
-        for outer, address, size in arguments:
-            ctypes.memmove(address, outer, size)
-        failure = native.run(table, [0, *inner], local, call.local_bytes, self._threads)
-        for outer, address, size in arguments:
-            ctypes.memmove(outer, address, size)
-        for block, size in zip(blocks, sizes, strict=True):
-            assert (block[:GUARD] == POISON).all(), "a kernel wrote before a buffer"
-            assert (block[GUARD + size :] == POISON).all(), "a kernel wrote past a buffer"
-        return failure
+def guarded_run(table, bases, _, local_bytes, threads, check, plain=native.run):
+    program, buffer_sizes = CALLS[table]
+    sizes = [*buffer_sizes, threads * local_bytes]
+    blocks = [np.full(size + 2 * GUARD + 64, POISON, np.uint8) for size in sizes]
+    blocks = [block[-block.ctypes.data % 64 :] for block in blocks]
+    *inner, local = (block.ctypes.data + GUARD for block in blocks)
+    arguments = [
+        (bases[2 + buffer.argument], address, size)
+        for buffer, address, size in zip(program.buffers, inner, sizes, strict=False)
+        if buffer.argument is not None
+    ]
+    for outer, address, size in arguments:
+        ctypes.memmove(address, outer, size)
+    failure = plain(table, [0, *inner], local, local_bytes, threads, check)
+    for outer, address, size in arguments:
+        ctypes.memmove(outer, address, size)
+    for block, size in zip(blocks, sizes, strict=True):
+        assert (block[:GUARD] == POISON).all(), "a kernel wrote before a buffer"
+        assert (block[GUARD + size :] == POISON).all(), "a kernel wrote past a buffer"
+    return failure
 
 
 @contextmanager
 def guard_bytes():
+    """For sessions that run only inside the block."""
     with (
-        mock.patch.object(provider, "Partition", GuardedPartition),
+        mock.patch.object(native, "run", guarded_run),
         mock.patch.object(partition, "Program", GuardedProgram),
+        mock.patch.object(forest, "Program", GuardedProgram),
+        mock.patch.dict(CALLS),
     ):
         yield
 

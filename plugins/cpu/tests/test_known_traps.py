@@ -12,14 +12,19 @@ from one_node import same
 from ort_host import GraphOptimizationLevel as Level
 
 
+@pytest.fixture(params=[[CPU], None], ids=["cpu", "default"])
+def providers(request):
+    return request.param
+
+
 @pytest.fixture(params=[Level.ORT_DISABLE_ALL, Level.ORT_ENABLE_ALL], ids=["plain", "rewritten"])
-def check(request):
+def check(request, providers):
     """Runs a model twice, and requires the values and that no array shares memory with another."""
 
     def check(nodes, feeds, expected, constants=None, **settings):
         model = make_model(nodes, feeds, [*expected], constants, **settings)
         options = ort_host.SessionOptions(graph_optimization_level=request.param)
-        session, seen = ort_host.InferenceSession(model, options, [CPU]), [*feeds.values()]
+        session, seen = ort_host.InferenceSession(model, options, providers), [*feeds.values()]
         for _ in range(2):
             for found, due in zip(session.run(None, feeds), expected.values(), strict=True):
                 same(found, due, rtol=1e-5)

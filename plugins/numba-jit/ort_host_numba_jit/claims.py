@@ -6,8 +6,6 @@ from ort_host.sdk import GraphViewer, Node
 from ort_host_numba_jit import shape_arithmetic
 from ort_host_numba_jit.rules import find_rule
 
-SHAPE_READERS = ("Shape", "Size")
-
 
 class Survey:
     """`declined` has the reason for each node that is left to other providers.
@@ -26,14 +24,14 @@ class Survey:
     def _find_shape_arithmetic(self, graph: GraphViewer) -> None:
         for node in graph.nodes:
             derived = all(name in self._from_shapes or graph.is_constant(name) for name in node.inputs if name)
-            if node.op_type in SHAPE_READERS or (derived and shape_arithmetic.can_evaluate(node)):
+            if _reads_shape(node) or (derived and shape_arithmetic.can_evaluate(node)):
                 self._from_shapes.update(node.outputs)
             for body in bodies(graph, node):
                 self._find_shape_arithmetic(body)
 
     def _visit(self, graph: GraphViewer) -> None:
         for node in reversed(graph.nodes):
-            decides = not self.needed.isdisjoint(node.outputs) and node.op_type not in SHAPE_READERS
+            decides = not self.needed.isdisjoint(node.outputs) and not _reads_shape(node)
             reason = _refuse(graph, node) or (self._refuse_to_evaluate(graph, node) if decides else None)
             if reason := reason or self._refuse_bodies(graph, node):
                 self.declined[node] = reason
@@ -77,6 +75,10 @@ def bodies(graph: GraphViewer, node: Node) -> Iterator[GraphViewer]:
     return (graph.subgraph(node, attribute) for attribute in node.subgraphs)
 
 
+def _reads_shape(node: Node) -> bool:
+    return not node.domain and node.op_type in ("Shape", "Size")
+
+
 def _refuse(graph: GraphViewer, node: Node) -> str | None:
     rule = find_rule(node)
     if rule is None:
@@ -87,4 +89,8 @@ def _refuse(graph: GraphViewer, node: Node) -> str | None:
     for position, name in enumerate(node.inputs):
         if name and position in rule.constant and not graph.is_constant(name):
             return f"its input {position} is not constant"
-    return rule.refuse_types(found.dtype for found in types) or (rule.check(node, graph) if rule.check else None)
+    try:
+        return rule.refuse_types(found.dtype for found in types) or (rule.check(node, graph) if rule.check else None)
+    except (LookupError, TypeError):
+        # Only standard operators have been checked against a schema. The next provider names the fault.
+        return "an input or an attribute is missing or of the wrong type"

@@ -7,6 +7,7 @@ import numpy as np
 
 from ort_host.sdk import Array, DType, GraphViewer, InvalidArgument, Node, SessionContext, TreeEnsemble, current_run
 from ort_host_numba_jit import native
+from ort_host_numba_jit.partition import MOST_CACHED_CALLS, lowering_lock
 from ort_host_numba_jit.program import Call, Program
 from ort_host_numba_jit.rules import ML, find_rule
 from ort_host_numba_jit.steps.tiles import aligned_zeros
@@ -18,7 +19,6 @@ from ort_host_numba_jit.weights import Weights, constant_view
 _OPERATORS = ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor")
 _NEWEST_VERSION = 5
 _WAYS = 10  # Each walk takes a register.
-_MOST_CACHED_CALLS = 128
 
 
 def is_forest(node: Node) -> bool:
@@ -56,9 +56,12 @@ class Forest:
         dtype, needed = np.promote_types(x.dtype, np.float32), self._trees.features.max() + 1
         if x.shape[-1] < needed:
             raise InvalidArgument(f"the input has {x.shape[-1]} features, but the trees read {needed}")
-        call = (self._programs.get(dtype) or self._compile(dtype)).bind(np.atleast_2d(x).shape)
+        if dtype not in self._programs:
+            with lowering_lock:
+                self._programs[dtype] = self._programs.get(dtype) or self._compile(dtype)
+        call = self._programs[dtype].bind(np.atleast_2d(x).shape)
         assert call is not None
-        if len(self._calls) >= _MOST_CACHED_CALLS:
+        if len(self._calls) >= MOST_CACHED_CALLS:
             self._calls.clear()
         self._calls[x.shape, x.dtype] = call
         return call
@@ -68,8 +71,7 @@ class Forest:
         count, length = (symbols.argument(position, 1, least=0) for position in range(2))
         rows = View.dense(dtype, [count, length], argument=0)
         out = View.dense(np.promote_types(dtype, trees.weights.dtype), [count, trees.target_count], argument=1)
-        program = Program([_walk(trees, rows, out)], [out], symbols, Weights(self._graph), self._target, self._threads)
-        return self._programs.setdefault(dtype, program)
+        return Program([_walk(trees, rows, out)], [out], symbols, Weights(self._graph), self._target, self._threads)
 
 
 def _walk(trees: TreeEnsemble, rows: View, out: View) -> Walk:

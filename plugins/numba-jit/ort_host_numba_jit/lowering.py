@@ -11,10 +11,10 @@ from ort_host_numba_jit import shape_arithmetic
 from ort_host_numba_jit.rules import ALL, find_rule
 from ort_host_numba_jit.shape_arithmetic import MOST_ELEMENTS, Known
 from ort_host_numba_jit.steps.map import WriteSizes
-from ort_host_numba_jit.steps.step import Variable
-from ort_host_numba_jit.tensors.sizes import Dim, Size, Symbols
+from ort_host_numba_jit.steps.step import RunTime
+from ort_host_numba_jit.tensors.sizes import Dim, Size, Symbols, hold
 from ort_host_numba_jit.tensors.views import View
-from ort_host_numba_jit.trace import Trace, Unsupported
+from ort_host_numba_jit.trace import Trace, Unsupported, check_size
 from ort_host_numba_jit.weights import constant_view
 
 
@@ -70,22 +70,23 @@ class Lowering:
         sizes = [
             self.symbols.argument(number, int(value)) for _, (number, value) in zip(array.flat, numbers, strict=False)
         ]
-        if array.dtype.kind not in "iu":
-            for size in sizes:
-                int(size)  # Only integers are symbolic. Anything else must stay what it is.
-        values = np.array(sizes if array.dtype.kind in "iu" else array.ravel().tolist(), object)
-        self._known[name] = Known(values.reshape(shape), array.dtype)
+        if array.dtype.kind in "iu":
+            self._known[name] = Known(np.array(sizes, object).reshape(shape), array.dtype)
+        else:
+            hold(*sizes)  # Only integers are symbolic.
+            self._known[name] = Known.of(array, array.dtype)
 
     def _walk(self, graph: GraphViewer) -> None:
         for node in graph.nodes:
-            if node.op_type == "If":
+            if node.op_type == "If" and not node.domain:
                 self._branch(graph, node)
                 continue
             self._trace.node = node
             for name, result in zip(node.outputs, self._lower(graph, node), strict=False):
                 if isinstance(result, Known):
                     self._known[name] = result
-                elif name:
+                elif name and result:
+                    check_size(result.size)
                     self._views[name] = result
 
     def _branch(self, graph: GraphViewer, node: Node) -> None:
@@ -102,7 +103,9 @@ class Lowering:
                 value and value.dtype.kind != "f" for name, value in zip(node.inputs, known, strict=True) if name
             )
             if at_hand and (shape_arithmetic.leaves_no_guards(node) or self._is_worth_guards(graph, node)):
-                return shape_arithmetic.evaluate(node, known)
+                evaluated = shape_arithmetic.evaluate(node, known)
+                if all(result.values.size <= MOST_ELEMENTS for result in evaluated):
+                    return evaluated
         rule = find_rule(node)
         assert rule is not None
         inputs: list[Any] = [
@@ -147,7 +150,7 @@ class Lowering:
         if not any(isinstance(size, Size) for size in known.values.flat):
             return constant_view(known.values.astype(known.dtype))
         out = self._trace.empty(known.dtype, known.values.shape)
-        self._trace.add(WriteSizes(out, tuple(map(Variable, known.values.flat))))
+        self._trace.add(WriteSizes(out, tuple(map(RunTime, known.values.flat))))
         return out
 
     def _output(self, view: View, argument: int) -> View:

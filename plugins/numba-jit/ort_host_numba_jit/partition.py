@@ -21,12 +21,12 @@ from ort_host_numba_jit.weights import Weights
 PROVIDER = "NumbaJitExecutionProvider"
 
 _MOST_VARIANTS = 48  # Compiled code is never freed.
-_MOST_CACHED_CALLS = 128
+MOST_CACHED_CALLS = 128
 
 # A fork waits for any lowering, which a child could not finish.
-_lowering_lock = threading.RLock()
+lowering_lock = threading.RLock()
 os.register_at_fork(
-    before=_lowering_lock.acquire, after_in_parent=_lowering_lock.release, after_in_child=_lowering_lock.release
+    before=lowering_lock.acquire, after_in_parent=lowering_lock.release, after_in_child=lowering_lock.release
 )
 
 
@@ -55,14 +55,17 @@ class Partition:
         self._fallback: Callable[..., Sequence[Any]] | None = None
 
     def __call__(self, *inputs: Array) -> Sequence[Any]:
-        key = (*[(array.shape, array.dtype) for array in inputs], *[inputs[p].tobytes() for p in self._known])
+        try:
+            key = (*[(array.shape, array.dtype) for array in inputs], *[inputs[p].tobytes() for p in self._known])
+        except AttributeError:
+            return self._fall_back("a value whose type was unknown is no tensor")(*inputs)
         call = self._calls.get(key)
         if call is None:
             try:
                 call = self._find_call(inputs)
             except (_Declined, OverflowError):
                 return self._fall_back("its sizes are out of range")(*inputs)
-            if len(self._calls) >= _MOST_CACHED_CALLS:
+            if len(self._calls) >= MOST_CACHED_CALLS:
                 self._calls.clear()
             self._calls[key] = call
         arrays = [array if array.flags.c_contiguous else np.ascontiguousarray(array) for array in inputs]
@@ -106,7 +109,7 @@ class Partition:
         signature = (len(numbers), *[(array.ndim, array.dtype) for array in inputs])
         if call := self._match(signature, numbers):
             return call
-        with _lowering_lock:
+        with lowering_lock:
             if not self._match(signature, numbers):
                 if sum(map(len, self._variants.values())) >= _MOST_VARIANTS:
                     self._fall_back(f"its calls need more than {_MOST_VARIANTS} variants of its code")
@@ -146,14 +149,14 @@ class Partition:
 
     def _give_up(self, reason: str) -> Callable[..., Sequence[Any]]:
         """Leaves all later calls to the next provider."""
-        with _lowering_lock:
+        with lowering_lock:
             fallback = self._fall_back(reason)
             self._variants = {signature: [_decline] for signature in self._variants}
             self._calls.clear()
         return fallback
 
     def _fall_back(self, reason: str) -> Callable[..., Sequence[Any]]:
-        with _lowering_lock:
+        with lowering_lock:
             if self._fallback is None:
                 self._fallback = self._context.fall_back(self._graph, PROVIDER, reason)
         return self._fallback

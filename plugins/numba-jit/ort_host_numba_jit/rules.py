@@ -60,7 +60,7 @@ def _keywords(function: Callable[..., Any]) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
 
 
-RULES: dict[tuple[str, str], Rule] = {}
+_RULES: dict[tuple[str, str], Rule] = {}
 NODE_RULES: WeakKeyDictionary[Node, Rule] = WeakKeyDictionary()
 """The rules of single nodes, which a session's custom kernels serve."""
 
@@ -69,7 +69,7 @@ def lowers(*op_types: str, domain: str = "", **settings: Any) -> Callable[[_Func
     """Registers a function as the `Rule` of some operators."""
 
     def register(function: _Function) -> _Function:
-        RULES.update({(domain, op_type): Rule(function, **settings) for op_type in op_types})
+        _RULES.update({(domain, op_type): Rule(function, **settings) for op_type in op_types})
         return function
 
     return register
@@ -78,5 +78,5 @@ def lowers(*op_types: str, domain: str = "", **settings: Any) -> Callable[[_Func
 def find_rule(node: Node) -> Rule | None:
     if node in NODE_RULES:
         return NODE_RULES[node]
-    rule = RULES.get((node.domain, node.op_type))
+    rule = _RULES.get((node.domain, node.op_type))
     return rule if rule and rule.since <= node.version <= _OPSETS[node.domain] else None

@@ -37,9 +37,11 @@ class Known:
 
 
 def can_evaluate(node: Node) -> bool:
+    if node.domain:
+        return False
     if node.op_type in ("Cast", "ConstantOfShape"):
         return _result_dtype(node, []).kind in "iub"
-    return not node.domain and node.op_type in _FUNCTIONS and node.opset >= 7
+    return node.op_type in _FUNCTIONS and node.opset >= 7
 
 
 def leaves_no_guards(node: Node) -> bool:

@@ -1,5 +1,6 @@
 """What an operator's lowering works with: it makes views and appends steps."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ort_host.sdk import Node
+from ort_host.sdk import Fail, Node
 from ort_host_numba_jit.native import Target
 from ort_host_numba_jit.steps.map import Map
 from ort_host_numba_jit.steps.step import Step
@@ -20,10 +21,17 @@ Operand = View | Number | Any
 """A view, a typed number, or a Python number or size that takes the type of the first typed operand after a bool."""
 
 _BOOLEAN = {"equal", "less", "less_equal", "greater", "greater_equal", "is_nan", "is_infinite"}
+_MOST_ELEMENTS = 1 << 40
 
 
 class Unsupported(Exception):
     """The call is valid, but numba-jit has no code for it."""
+
+
+def check_size(elements: Dim) -> None:
+    """A tensor that is never stored could be so large that its loop would overflow, or never end."""
+    if elements > _MOST_ELEMENTS:
+        raise Unsupported(f"it does not loop over {elements} elements")
 
 
 class Trace:
@@ -71,6 +79,8 @@ class Trace:
 
     def reshape(self, x: View, shape: Sequence[Dim]) -> View:
         """A view if strides allow it, and otherwise a copy."""
+        if math.prod(shape) != x.size:
+            raise Fail(f"cannot reshape {list(x.shape)} to {list(shape)}")
         if reshaped := x.reshape(shape):
             return reshaped
         return replace(self.empty(x.dtype, shape), buffer=self.copy(x).buffer)
@@ -94,9 +104,12 @@ def layout_of(views: Sequence[View]) -> list[int] | None:
     def moving(view: View) -> list[int]:
         return [axis for axis in view.order if hint(view.strides[axis]) and not is_fixed(view.shape[axis], 1)]
 
+    def weight(view: View) -> tuple[int, bool]:
+        return math.prod(hint(view.shape[axis]) for axis in moving(view)), view.buffer.is_scratch
+
     if not views:
         return None
-    main = max(views, key=lambda view: (np.prod([hint(view.shape[a]) for a in moving(view)]), view.buffer.is_scratch))
+    main = max(views, key=weight)
     axes = moving(main)
     ordered = iter(axes)
     return [next(ordered) if axis in axes else axis for axis in range(main.rank)]

@@ -8,7 +8,7 @@ from ort_host.sdk import GraphViewer, KernelDef, KernelRegistry, Node, ValueType
 from ort_host_numba_jit.claims import bodies
 from ort_host_numba_jit.native.foreign import Entry, Kind, is_jitted
 from ort_host_numba_jit.rules import ALL, NODE_RULES, Rule
-from ort_host_numba_jit.steps.step import Variable
+from ort_host_numba_jit.steps.step import RunTime
 from ort_host_numba_jit.steps.user_call import UserCall
 from ort_host_numba_jit.tensors.views import View
 from ort_host_numba_jit.trace import Trace, Unsupported
@@ -73,7 +73,7 @@ class _UserFunction:
             outputs.append(t.empty(dtype, [s if isinstance(s, int) else shapes[s[0]][s[1]] for s in sizes]))
         contiguous = tuple(x if x.is_contiguous() else t.copy(x) for x in inputs if x)
         # Even with nothing to write it has to run, since it may raise or return something.
-        t.steps.append(UserCall(contiguous, tuple(outputs), Variable(entry.address), entry, nodes=(t.node,)))
+        t.steps.append(UserCall(contiguous, tuple(outputs), RunTime(entry.address), entry, nodes=(t.node,)))
         return outputs
 
     def _entry(self, kinds: tuple[Kind | None, ...]) -> Entry:

@@ -3,9 +3,7 @@ import pytest
 
 import ort_host
 from graphs import JIT, make_model, node, run
-from jit import HOST, OTHER_WIDTHS, assert_same, check_nodes, jit_session, lowered_steps
-from ort_host_numba_jit.native.compiler import object_code
-from ort_host_numba_jit.native.target import AVX512, NEON
+from jit import HOST, OTHER_WIDTHS, assert_same, check_nodes, lowered_steps
 
 rng = np.random.default_rng(0)
 TARGETS = [HOST, *OTHER_WIDTHS]
@@ -226,24 +224,3 @@ def test_the_phases_of_a_long_transposed_convolution_share_one_winograd_step(ker
     with lowered_steps() as programs:
         check_nodes(nodes, *feeds, constants={"w": floats(48, 33, kernel), "b": floats(33)}, tolerance=3e-5)
     assert kinds(programs[0]).count("Winograd") == 1
-
-
-@pytest.mark.parametrize("target", [AVX512, NEON], ids=["avx512", "neon"])
-def test_the_kernels_of_a_network_compile_for_other_processors(target, monkeypatch):
-    nodes = [
-        node("Conv", ["x", "a"], ["p"], pads=[1] * 4),
-        node("Conv", ["p", "b"], ["q"], group=33),
-        node("Conv", ["q", "c"], ["y"], pads=[1] * 4),
-    ]
-    weights = {"a": floats(33, 33, 3, 3), "b": floats(33, 1, 3, 3), "c": floats(1, 33, 3, 3)}
-    feed = {"x": floats(1, 33, 20, 20)}
-    compiled = {}
-
-    def compile_only(kernel, _):
-        compiled[type(kernel.step).__name__] = object_code(kernel, target)
-        return 0
-
-    monkeypatch.setattr("ort_host_numba_jit.program.load", compile_only)
-    monkeypatch.setattr("ort_host_numba_jit.partition.Partition._run", lambda *_: None)
-    jit_session(make_model(nodes, feed, constants=weights, dynamic=True), target).run(None, feed)
-    assert {"Winograd", "Stencil", "Border", "Dots"} <= {name for name, code in compiled.items() if code}

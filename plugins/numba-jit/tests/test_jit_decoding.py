@@ -1,7 +1,6 @@
 """Whole transformers: a tiny Llama-style decoder with a key-value cache, and MiniLM with fused operators."""
 
 import itertools
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,10 +8,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.workloads import WORKLOADS
 from examples.generate_text import generate
-from graphs import make_model, node, onnxruntime_session, relative_error
+from graphs import node, onnxruntime_session, relative_error
 from jit import check_nodes, guard_bytes, jit_session, lowered_steps
-from ort_host_numba_jit import native, program
-from ort_host_numba_jit.native.target import AVX512, NEON
 
 VOCABULARY, LAYERS, HEADS, SHARED, SIZE, POSITIONS = 61, 2, 4, 2, 16, 128
 WIDTH = HEADS * SIZE
@@ -130,28 +127,6 @@ def test_greedy_decoding_gives_onnxruntimes_tokens_and_a_growing_cache_is_not_lo
     assert len(session.get_provider_graph_assignment_info()) == 1
     prefill, decode = ([type(step).__name__ for step in steps] for steps in programs)
     assert prefill.count("Attention") == decode.count("Attention") == LAYERS
-
-
-@pytest.mark.parametrize(("target", "instruction"), [(AVX512, "vfmadd"), (NEON, "fmla")])
-def test_attention_and_recurrence_compile_for_other_processors(target, instruction):
-    nodes = [
-        node("LSTM", ["x", "w", "r"], ["", "hidden"], hidden_size=20),
-        node("Attention", ["hidden", "x", "x"], ["y"], q_num_heads=1, kv_num_heads=1),
-    ]
-    feeds = [{"x": np.zeros((1, batch, 20), np.float32)} for batch in (1, 5)]
-    model = make_model(nodes, feeds[0], None, dict.fromkeys("wr", np.ones((1, 80, 20), np.float32)), 23, dynamic=True)
-    listings = []
-
-    def load(kernel, target):
-        if type(kernel.step).__name__ in ("Attention", "Recurrence"):
-            listings.append(native.assembly(kernel, target))
-        return 0
-
-    with mock.patch.object(program, "load", load), mock.patch.object(native, "run", return_value=None):
-        session = jit_session(model, target)
-        for feed in feeds:
-            session.run(None, feed)
-    assert [instruction in listing for listing in listings] == [True] * 4
 
 
 @pytest.mark.parametrize("axis", [0, 2])

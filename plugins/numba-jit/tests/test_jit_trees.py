@@ -3,16 +3,12 @@ import pytest
 from test_tree_ensembles import TRANSFORMS, model_of, random_forest, random_rows, tensor
 
 from graphs import make_model, node, run
-from jit import assert_same, jit_session
+from jit import HOST, OTHER_WIDTHS, assert_same, check, jit_session
 from ort_host.errors import InvalidArgument
 
 
-def check_trees(op_type, attributes, *inputs):
-    model = model_of(op_type, inputs[0], attributes)
-    session = jit_session(model)
-    for x in inputs:
-        for actual, expected in zip(session.run(None, {"x": x}), run(model, {"x": x}), strict=True):
-            assert_same(actual, expected, 1e-6)
+def check_trees(op_type, attributes, *inputs, target=HOST):
+    check(model_of(op_type, inputs[0], attributes), *({"x": x} for x in inputs), target=target, tolerance=1e-6)
 
 
 def many_trees(rng, prefix, targets, votes_per_leaf):
@@ -34,7 +30,8 @@ def test_regressors_follow_every_comparison_and_missing_value_rule(seed):
         "aggregate_function": ["SUM", "AVERAGE", "MIN", "MAX"][seed % 4],
     }
     dtype = rng.choice(["f4", "f8"])
-    check_trees("TreeEnsembleRegressor", attributes, *(random_rows(rng, dtype, rows) for rows in (60, 1, 0, 389)))
+    inputs = [random_rows(rng, dtype, rows) for rows in (60, 1, 0, 389)]
+    check_trees("TreeEnsembleRegressor", attributes, *inputs, target=[HOST, *OTHER_WIDTHS][seed % 3])
 
 
 @pytest.mark.parametrize("seed", range(8))

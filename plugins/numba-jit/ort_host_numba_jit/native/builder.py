@@ -126,9 +126,9 @@ class Builder(ControlFlow):
         """
         return values.intrinsic(self.function, name, np.dtype(dtype), lanes, *arguments)
 
-    def prefetch(self, pointer: Pointer, *, write: bool = False, locality: int = 3) -> None:
+    def prefetch(self, pointer: Pointer, *, locality: int = 3) -> None:
         """Start to fetch a cache line, into the nearest cache for `locality` 3. Any address is safe."""
-        options = [("i32", str(option)) for option in (int(write), locality, 1)]
+        options = [("i32", str(option)) for option in (0, locality, 1)]
         self.function.call("llvm.prefetch.p0", "void", ("ptr", pointer.name), *options)
 
     def transpose(self, rows: Sequence[Value]) -> list[Value]:

@@ -4,8 +4,8 @@ A value made inside a block cannot be used after it. Carry it out in a variable.
 Invariant sums, products and broadcasts are hoisted out of loops. Divisions and loads stay where they are written.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from ort_host_numba_jit.native.function import Function
 from ort_host_numba_jit.native.values import BOOL, INT64, Value, as_index, as_value
@@ -33,6 +33,12 @@ class ControlFlow:
         function.continue_at(latch)
         function.do(f"{following} = add nsw {index}, {stride.name}")
         self._branch(Value(function, following, INT64) >= limit, after, body)
+
+    @contextmanager
+    def loops(self, shape: Sequence[int | Value]) -> Iterator[list[Value]]:
+        """A loop for each axis, one inside the other."""
+        with ExitStack() as nest:
+            yield [nest.enter_context(self.loop(size)) for size in shape]
 
     @contextmanager
     def loop_while(self, condition: Callable[[], Value]) -> Iterator[None]:

@@ -251,9 +251,6 @@ class Value:
     def max(self) -> Value:
         return self.reduce(maximum)
 
-    def min(self) -> Value:
-        return self.reduce(minimum)
-
     def any(self) -> Value:
         mask = self.astype(BOOL)
         if self.lanes == 1:

@@ -45,12 +45,13 @@ def group_norm(t: Trace, x: View, scale: View, bias: View, *, epsilon: float, nu
 
 
 def _normalize_groups(t: Trace, x: View, scale: View, bias: View, groups: Dim, epsilon: float) -> View:
+    scale, bias = per_channel(scale, x), per_channel(bias, x)
     if x.size == 0:
         return x
     mean = _group_means(t, x, groups)
     deviation = t.apply("subtract", x, mean)
     variance = _group_means(t, t.apply("multiply", deviation, deviation), groups)
-    return _normalize(t, x, per_channel(scale, x), per_channel(bias, x), mean, variance, epsilon=epsilon)
+    return _normalize(t, x, scale, bias, mean, variance, epsilon=epsilon)
 
 
 def _group_means(t: Trace, x: View, groups: Dim) -> View:

@@ -1,11 +1,11 @@
 """Conv and ConvTranspose, as products whose left operand is a view of overlapping windows."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ort_host.sdk import GraphViewer, InvalidArgument, Node, Window, transposed_windows, windows
-from ort_host_numba_jit.operators import elementwise
+from ort_host_numba_jit.operators import activations
 from ort_host_numba_jit.operators.filters import apply_filters, by_group, contiguous, empty_maps, patches_of
 from ort_host_numba_jit.operators.images import per_channel, split, with_channels_last
 from ort_host_numba_jit.operators.pooling import slide
@@ -139,25 +139,7 @@ def _for_phases(
     return out, patches, filters
 
 
-# Each activation, and the parameters that it takes with their defaults.
-_ACTIVATIONS: dict[str, tuple[Callable[..., View], dict[str, float | None]]] = {
-    "": (lambda t, x: x, {}),
-    "Clip": (elementwise.clip, {"min": None, "max": None}),
-    "HardSigmoid": (elementwise.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
-    "HardSwish": (elementwise.hard_swish, {}),
-    "LeakyRelu": (elementwise.leaky_relu, {"alpha": 0.01}),
-    "Relu": (elementwise.relu, {}),
-    "Sigmoid": (lambda t, x: t.apply("sigmoid", x), {}),
-    "Tanh": (lambda t, x: t.apply("tanh", x), {}),
-}
-
-
-def _has_activation(node: Node, graph: GraphViewer) -> str | None:
-    name = node.attributes.get("activation", "")
-    return None if name in _ACTIVATIONS else f"it has no code for the activation {name}"
-
-
-@lowers("FusedConv", domain=MICROSOFT, dtypes=FLOAT32, check=_has_activation)
+@lowers("FusedConv", domain=MICROSOFT, dtypes=FLOAT32, check=activations.check_named)
 def fused_conv(
     t: Trace,
     x: View,
@@ -171,5 +153,5 @@ def fused_conv(
 ) -> View:
     y = conv(t, x, w, bias, group=group)
     y = t.apply("add", y, addend.broadcast(y.shape)) if addend else y
-    activate, defaults = _ACTIVATIONS[activation]
+    activate, defaults = activations.NAMED[activation]
     return activate(t, y, **defaults | dict(zip(defaults, activation_params, strict=False)))

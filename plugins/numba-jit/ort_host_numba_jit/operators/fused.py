@@ -3,32 +3,17 @@
 import numpy as np
 
 from ort_host.sdk import Fail, GraphViewer, Node
-from ort_host_numba_jit.operators import reductions
+from ort_host_numba_jit.operators import activations, reductions
 from ort_host_numba_jit.operators.gathers import gather
 from ort_host_numba_jit.operators.generators import positions
-from ort_host_numba_jit.operators.normalization import layer_norm
+from ort_host_numba_jit.operators.normalization import are_used, layer_norm
 from ort_host_numba_jit.operators.products import gemm, matmul, scaled
-from ort_host_numba_jit.rules import FLOAT32, INTEGERS, MICROSOFT, RULES, lowers
+from ort_host_numba_jit.rules import FLOAT32, INTEGERS, MICROSOFT, lowers
 from ort_host_numba_jit.tensors.views import View
 from ort_host_numba_jit.trace import Trace
 
-# The parameters of each activation that FusedGemm may name, with their defaults.
-_ACTIVATIONS: dict[str, dict[str, float]] = {
-    **{name: {} for name in ("HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")},
-    "Elu": {"alpha": 1.0},
-    "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
-    "LeakyRelu": {"alpha": 0.01},
-    "Selu": {"alpha": 1.6732632, "gamma": 1.050701},
-    "ThresholdedRelu": {"alpha": 1.0},
-}
 
-
-def _check_activation(node: Node, graph: GraphViewer) -> str | None:
-    name = node.attributes["activation"]
-    return f"it has no code for the activation {name}" if name and name not in _ACTIVATIONS else None
-
-
-@lowers("FusedGemm", domain=MICROSOFT, dtypes=FLOAT32, check=_check_activation)
+@lowers("FusedGemm", domain=MICROSOFT, dtypes=FLOAT32, check=activations.check_named)
 def fused_gemm(
     t: Trace,
     a: View,
@@ -42,12 +27,9 @@ def fused_gemm(
     activation: str,
 ) -> View:
     y = gemm(t, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    if not activation:
-        return y
-    defaults = _ACTIVATIONS[activation]
+    activate, defaults = activations.NAMED[activation]
     parameters = {name: t.node.attributes.get(f"activation_{name}", default) for name, default in defaults.items()}
-    activated: View = RULES["", activation].function(t, y, **parameters)
-    return activated
+    return activate(t, y, **parameters)
 
 
 @lowers("FusedMatMul", domain=MICROSOFT, dtypes=FLOAT32)
@@ -65,8 +47,7 @@ def _transposed(x: View, matrices: int, batch: int) -> View:
 
 
 def _without_statistics(node: Node, graph: GraphViewer) -> str | None:
-    used = any(graph.consumers(name) or graph.is_output(name) for name in node.outputs[1:3] if name)
-    return "it does not compute the mean and the inverse deviation" if used else None
+    return "it does not compute the mean and the inverse deviation" if are_used(graph, node.outputs[1:3]) else None
 
 
 @lowers("SkipLayerNormalization", domain=MICROSOFT, dtypes=FLOAT32, check=_without_statistics)

@@ -14,15 +14,12 @@ from ort_host_numba_jit.trace import Trace, Unsupported
 @lowers("Gather")
 def gather(t: Trace, data: View, indices: View, *, axis: int, wraps: bool = True) -> View:
     axis = normalize_axis(axis, data.rank)
-    index, size = t.scalar(indices) if wraps else None, data.shape[axis]
-    row = data.select(axis, 0)
-    if index is not None and -size <= index < size:
-        row = data.select(axis, index + size if index < 0 else index)
+    index, size = t.scalar(indices), data.shape[axis]
+    is_one_row = wraps and isinstance(index, int) and -size <= index < size
+    row = data.select(axis, (index + size if index < 0 else index) if is_one_row else 0)
     for count in reversed(indices.shape):
         row = row.insert(axis, count)
-    if index is not None and -size <= index < size:
-        return row
-    return _look_up(t, row, [(_aligned(indices, row, axis), axis)], data, wraps)
+    return row if is_one_row else _look_up(t, row, [(_aligned(indices, row, axis), axis)], data, wraps)
 
 
 @lowers("GatherElements")
@@ -55,6 +52,8 @@ def _aligned(indices: View, start: View, axis: int) -> View:
 
 
 def _look_up(t: Trace, start: View, indices: Sequence[tuple[View, int]], data: View, wraps: bool = True) -> View:
+    if any(view.dtype.kind != "i" for view, _ in indices):
+        raise Unsupported("its indices are not signed integers")
     out = t.empty(data.dtype, start.shape)
     if data.size == 0 and out.size != 0:
         raise InvalidArgument("an index is out of bounds for an empty tensor")

@@ -21,7 +21,7 @@ from ort_host_numba_jit.operators.movement import concat
 from ort_host_numba_jit.operators.products import matmul
 from ort_host_numba_jit.rules import FLOAT32, MICROSOFT, lowers
 from ort_host_numba_jit.steps.cache import Append
-from ort_host_numba_jit.steps.step import Variable
+from ort_host_numba_jit.steps.step import RunTime
 from ort_host_numba_jit.tensors.formulas import Number
 from ort_host_numba_jit.tensors.sizes import Dim, maximum
 from ort_host_numba_jit.tensors.views import View
@@ -259,5 +259,5 @@ def _cached(t: Trace, past: View | None, new: View, starts: View, lengths: View,
     if past.dtype != new.dtype or (*past.shape[:2], *past.shape[3:]) != (batch, heads, size):
         raise Fail(f"a cache of shape {list(past.shape)} does not fit heads of shape {list(new.shape)}")
     out = t.empty(new.dtype, [batch, heads, maximum(total, past.shape[2]), size])
-    t.add(Append(out, past, new, starts.transpose([0]), lengths.transpose([0]), Variable(total)))
+    t.add(Append(out, past, new, starts.transpose([0]), lengths.transpose([0]), RunTime(total)))
     return out

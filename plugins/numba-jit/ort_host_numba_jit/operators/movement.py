@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -89,15 +90,20 @@ def split_(
     parts = split_sizes(x.shape[axis], len(t.node.outputs), split if given is None else sizes(given))
     if t.node.version < 18 and given is None and split is None and parts[0] != parts[-1]:
         raise Unsupported("the axis does not divide evenly")
-    return [x.slice(axis, sum(parts[:number]), size) for number, size in enumerate(parts)]
+    return [x.slice(axis, start, size) for start, size in zip(accumulate(parts, initial=0), parts, strict=False)]
 
 
 @lowers("Concat", since=4, only_views=True)
 def concat(t: Trace, *parts: View, axis: int) -> View:
     first, axis = parts[0], normalize_axis(axis, parts[0].rank)
-    for part in parts:
-        if part.rank != first.rank or any(part.shape[a] != first.shape[a] for a in range(first.rank) if a != axis):
-            raise Fail(f"cannot join the shapes {list(first.shape)} and {list(part.shape)} along axis {axis}")
+    if any(part.rank != first.rank for part in parts):
+        raise Fail("cannot join tensors of different ranks")
+    if any(part.shape[a] != first.shape[a] for part in parts for a in range(first.rank) if a != axis):
+        # As in ONNX Runtime, a part that adds nothing to the axis may have any other sizes.
+        filled = [part for part in parts if part.shape[axis] != 0] or [first]
+        if len(filled) == len(parts):
+            raise Fail(f"cannot join the shapes {[list(part.shape) for part in parts]} along axis {axis}")
+        return concat(t, *filled, axis=axis)
     shape = list(first.shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
     out, start = t.empty(first.dtype, shape, layout_of(parts)), 0
@@ -119,7 +125,7 @@ def tile(t: Trace, x: View, repeats: Array) -> View:
 
 
 def sizes(values: Array) -> list[Dim]:
-    if values.ndim != 1:
-        raise Unsupported(f"a list of sizes has rank {values.ndim}")
+    if values.ndim != 1 or any(isinstance(value, float) for value in values):
+        raise Unsupported("its sizes are not a list of integers")
     found: list[Any] = values.tolist()
     return found

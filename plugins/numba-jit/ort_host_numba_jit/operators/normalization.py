@@ -1,7 +1,7 @@
 """Softmax and the norms."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from ort_host.sdk import GraphViewer, Node, normalize_axis
@@ -33,9 +33,12 @@ def softmax(t: Trace, x: View, *, axis: int) -> View:
     return (along_axis if t.node.version >= 13 else from_axis)(t, make, x, normalize_axis(axis, x.rank))
 
 
+def are_used(graph: GraphViewer, outputs: Sequence[str]) -> bool:
+    return any(graph.consumers(name) or graph.is_output(name) for name in outputs if name)
+
+
 def only_first_output(node: Node, graph: GraphViewer) -> str | None:
-    used = any(graph.consumers(name) or graph.is_output(name) for name in node.outputs[1:] if name)
-    return "it only computes the first output" if used else None
+    return "it only computes the first output" if are_used(graph, node.outputs[1:]) else None
 
 
 @lowers("LayerNormalization", dtypes=FLOAT32, check=only_first_output)

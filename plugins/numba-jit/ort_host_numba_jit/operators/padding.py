@@ -9,7 +9,7 @@ from ort_host_numba_jit.operators.movement import sizes
 from ort_host_numba_jit.rules import lowers
 from ort_host_numba_jit.steps.border import Border, Stripes
 from ort_host_numba_jit.steps.gather import Gather, Lookup
-from ort_host_numba_jit.steps.step import Variable
+from ort_host_numba_jit.steps.step import RunTime
 from ort_host_numba_jit.tensors.formulas import Formula, Number, Result
 from ort_host_numba_jit.tensors.sizes import Dim, is_fixed, maximum, minimum
 from ort_host_numba_jit.tensors.views import View
@@ -85,7 +85,7 @@ def _fill_border(t: Trace, out: View, margins: Margins, value: View | float) -> 
         for start, length in ((0, before), (size - after, after)):
             if not is_fixed(length, 0):
                 numbers = start * step, out.size // (size * step), size * step, length * step
-                stripes.append(Stripes(*map(Variable, numbers)))
+                stripes.append(Stripes(*map(RunTime, numbers)))
     term = value.insert(0) if isinstance(value, View) else Number(value, out.dtype)
     t.add(Border(replace(out, shape=(2,), strides=(1,)), Formula((term,)), tuple(stripes)))
 

@@ -13,26 +13,23 @@ from ort_host_numba_jit.operators.normalization import only_first_output
 from ort_host_numba_jit.operators.padding import padded
 from ort_host_numba_jit.operators.reductions import reduce
 from ort_host_numba_jit.rules import FLOATS, NUMBERS, lowers
+from ort_host_numba_jit.steps.reduce import identity_of
 from ort_host_numba_jit.steps.stencil import Stencil
 from ort_host_numba_jit.tensors.formulas import Result
 from ort_host_numba_jit.tensors.sizes import hint, is_fixed
 from ort_host_numba_jit.tensors.views import View
-from ort_host_numba_jit.trace import Trace
+from ort_host_numba_jit.trace import Trace, check_size
 from ort_host_numba_jit.weights import constant_view
 
 _MOST_SHIFTS = 12
 _ROW_BY_ROW_FROM = 1 << 17  # A large image is first pooled along its rows, which threads can share.
 
 
-def slide(
-    t: Trace,
-    x: View,
-    geometry: Sequence[Window],
-    weights: View | None = None,
-    operation: str = "add",
-    neutral: float = 0,
-) -> View:
+def slide(t: Trace, x: View, geometry: Sequence[Window], weights: View | None = None, operation: str = "add") -> View:
     """Combines each window of each channel, as `Stencil` describes."""
+    neutral = identity_of(operation, x.dtype)
+    extents = [window.output * window.stride + window.kernel * window.dilation for window in geometry]
+    check_size(math.prod(x.shape[:2]) * math.prod(extents))
     is_planar = 2 * x.shape[1] <= t.target.lanes if is_fixed(x.shape[1]) else False
     if is_planar and weights is None and is_fixed(x.strides[-1], 1) and max(w.kernel for w in geometry) <= _MOST_SHIFTS:
         return _slide_over_planes(t, x, geometry, operation, neutral)
@@ -54,8 +51,7 @@ def _slide_over_planes(t: Trace, x: View, geometry: Sequence[Window], operation:
 
 @lowers("MaxPool", dtypes=NUMBERS, check=only_first_output)
 def max_pool(t: Trace, x: View, *, kernel_shape: Sequence[int]) -> View:
-    lowest = -math.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-    return slide(t, x, windows(x.shape[2:], kernel_shape, t.node.attributes), None, "maximum", lowest)
+    return slide(t, x, windows(x.shape[2:], kernel_shape, t.node.attributes), operation="maximum")
 
 
 @lowers("AveragePool", dtypes=FLOATS)

@@ -7,7 +7,7 @@ from functools import partial
 from ort_host.sdk import Array, normalize_axes
 from ort_host_numba_jit.rules import FLOAT32, FLOATS, NUMBERS, lowers
 from ort_host_numba_jit.shape_arithmetic import axes_of
-from ort_host_numba_jit.steps.reduce import Reduce
+from ort_host_numba_jit.steps.reduce import Reduce, identity_of
 from ort_host_numba_jit.tensors.formulas import Formula, Result
 from ort_host_numba_jit.tensors.sizes import hint
 from ort_host_numba_jit.tensors.views import View
@@ -22,6 +22,8 @@ Reduction = Callable[[Trace, View, Sequence[int]], View]
 def reduce(operation: str, t: Trace, x: View, axes: Sequence[int]) -> View:
     """Keeps each reduced axis with size 1."""
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    if x.size == 0:
+        return t.full(identity_of(operation, x.dtype), x.dtype, shape)
     order = layout_of([x]) or []
     long = [axis for axis in order if axis in axes and hint(x.shape[axis]) > 1]
     if len(long) > 1 and hint(x.size) > _WORTH_TWO_STAGES and hint(math.prod(shape)) < _FEW_RESULTS:
@@ -46,23 +48,23 @@ def _sum_of_squares(t: Trace, x: View, axes: Sequence[int]) -> View:
     return total(t, t.apply("multiply", x, x), axes)
 
 
-def _lower(
-    reduction: Reduction, t: Trace, x: View, given: Array | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
-) -> View:
+_REDUCTIONS: dict[str, Reduction] = {
+    "ReduceSum": total,
+    "ReduceProd": partial(reduce, "multiply"),
+    "ReduceMax": partial(reduce, "maximum"),
+    "ReduceMin": partial(reduce, "minimum"),
+    "ReduceMean": mean,
+    "ReduceSumSquare": _sum_of_squares,
+    "ReduceL1": lambda t, x, axes: total(t, t.apply("abs", x), axes),
+    "ReduceL2": lambda t, x, axes: t.apply("sqrt", _sum_of_squares(t, x, axes)),
+    "ReduceLogSum": lambda t, x, axes: t.apply("log", total(t, x, axes)),
+}
+
+
+@lowers("ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin", "ReduceSumSquare", "ReduceL1", dtypes=NUMBERS, known=[1])
+@lowers("ReduceMean", "ReduceL2", dtypes=FLOATS, known=[1])
+@lowers("ReduceLogSum", dtypes=FLOAT32, known=[1])
+def reduction(t: Trace, x: View, given: Array | None = None, *, keepdims: int, noop_with_empty_axes: int = 0) -> View:
     axes = normalize_axes(axes_of(t.node, given) or range(0 if noop_with_empty_axes else x.rank), x.rank)
-    out = reduction(t, x, axes)
+    out = _REDUCTIONS[t.node.op_type](t, x, axes)
     return out if keepdims else out.transpose([axis for axis in range(x.rank) if axis not in axes])
-
-
-for _op_type, _dtypes, _reduction in (
-    ("ReduceSum", NUMBERS, total),
-    ("ReduceProd", NUMBERS, partial(reduce, "multiply")),
-    ("ReduceMax", NUMBERS, partial(reduce, "maximum")),
-    ("ReduceMin", NUMBERS, partial(reduce, "minimum")),
-    ("ReduceMean", FLOATS, mean),
-    ("ReduceSumSquare", NUMBERS, _sum_of_squares),
-    ("ReduceL1", NUMBERS, lambda t, x, axes: total(t, t.apply("abs", x), axes)),
-    ("ReduceL2", FLOATS, lambda t, x, axes: t.apply("sqrt", _sum_of_squares(t, x, axes))),
-    ("ReduceLogSum", FLOAT32, lambda t, x, axes: t.apply("log", total(t, x, axes))),
-):
-    lowers(_op_type, dtypes=_dtypes, known=[1])(partial(_lower, _reduction))

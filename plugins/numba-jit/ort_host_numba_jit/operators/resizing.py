@@ -10,7 +10,7 @@ from ort_host_numba_jit.operators.generators import positions
 from ort_host_numba_jit.operators.images import split
 from ort_host_numba_jit.operators.padding import along, take
 from ort_host_numba_jit.rules import FLOATS, lowers
-from ort_host_numba_jit.tensors.sizes import Dim, hint, is_fixed, same
+from ort_host_numba_jit.tensors.sizes import Dim, hint, hold, is_fixed, same
 from ort_host_numba_jit.tensors.views import View
 from ort_host_numba_jit.trace import Trace, layout_of
 from ort_host_numba_jit.weights import constant_view
@@ -21,11 +21,8 @@ _UNIFORM = ("asymmetric", "half_pixel", "half_pixel_symmetric", "pytorch_half_pi
 
 
 def _only_plain(node: Node, graph: GraphViewer) -> str | None:
-    if node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize" or node.attributes.get(
-        "antialias"
-    ):
-        return "it has no code for cropping or antialiasing"
-    return None
+    crops = node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    return "it has no code for cropping or antialiasing" if crops or node.attributes.get("antialias") else None
 
 
 @lowers("Upsample", since=7, dtypes=FLOATS, known=[1])
@@ -48,11 +45,11 @@ def _resize(t: Trace, x: View, scales: Sequence[float], sizes: Sequence[Dim]) ->
     attributes = t.node.attributes
     axes = resized_axes([*map(hint, x.shape)], attributes, (), scales, [*map(hint, sizes)])
     if x.size == 0:
-        _hold(*x.shape, *sizes)
+        hold(*x.shape, *sizes)
         return t.empty(x.dtype, [resized.output for resized in axes])
     requested = dict(zip((axis % x.rank for axis in attributes.get("axes") or range(x.rank)), sizes, strict=False))
     if attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
-        _hold(*x.shape, *sizes)
+        hold(*x.shape, *sizes)
         requested = {}
     repeats: list[Dim] = [1] * x.rank
     for axis, resized in enumerate(axes):
@@ -65,19 +62,13 @@ def _resize(t: Trace, x: View, scales: Sequence[float], sizes: Sequence[Dim]) ->
         if period is None or not same(requested.get(axis, size * factor), size * factor):
             # The tables are for these sizes alone. Their length stays symbolic so that other sizes share the kernels.
             length = requested.get(axis, size - resized.size + resized.output)
-            _hold(size, length)
+            hold(size, length)
             x = _blend(t, x, axis, *_tabled_taps(axis_sampling(resized, attributes), length))
         elif period.indices.any():
             x = _blend(t, x, axis, *_periodic_taps(t, period, size))
         else:
             repeats[axis] = factor
     return repeat(t, x, repeats)
-
-
-def _hold(*sizes: Dim) -> None:
-    """Ties the lowering to the present values."""
-    for size in sizes:
-        int(size)
 
 
 def _period(factor: int, attributes: Mapping[str, Any]) -> Sampling | None:

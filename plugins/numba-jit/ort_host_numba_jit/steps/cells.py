@@ -64,9 +64,8 @@ class Cell:
         return [Stage(range(1), lambda at: {HIDDEN: self._gate(at.k, 0, at.total(0))})]
 
     def _gate(self, k: Builder, activation: int, x: Value) -> Value:
-        return ACTIVATIONS[self.activations[activation]](
-            k, x if self.clip is None else k.clip(x, -self.clip, self.clip)
-        )
+        bounded = x if self.clip is None else k.clip(x, -self.clip, self.clip)
+        return ACTIVATIONS[self.activations[activation]](k, bounded)
 
 
 @dataclass(frozen=True)
@@ -110,9 +109,8 @@ class LstmCell(Cell):
 
     def _step(self, at: Operands) -> dict[int, Value]:
         def gate(number: int, cell: Value) -> Value:
-            return self._gate(
-                at.k, 0, at.total(number) + at.peepholes(number) * cell if at.peepholes else at.total(number)
-            )
+            total = at.total(number)
+            return self._gate(at.k, 0, total + at.peepholes(number) * cell if at.peepholes else total)
 
         old = at.old(1)
         admit = gate(0, old)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -78,8 +77,7 @@ class Dots(FusingStep):
         """A lane for each of the rows."""
         sums = [k.variable(k.constant(0, np.float32, len(rows))) for _ in rows]
         kept = self.result.out.rank
-        with ExitStack() as loops:
-            index = [loops.enter_context(k.loop(size)) for size in self.left.shape[kept:-1]]
+        with k.loops(self.left.shape[kept:-1]) as index:
             left, right = (
                 sum(place * stride for place, stride in zip(index, view.strides[kept:], strict=False))
                 for view in (self.left, self.right)

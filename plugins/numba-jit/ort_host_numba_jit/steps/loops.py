@@ -151,3 +151,8 @@ class Odometer:
 def share(part: Dim, parts: Dim, total: Dim) -> tuple[Dim, Dim]:
     """The start and end of one of several nearly equal parts."""
     return (0, total) if is_fixed(parts, 1) else (total * part // parts, total * (part + 1) // parts)
+
+
+def is_within(place: Value, size: Dim) -> Value:
+    """Whether `0 <= place < size`, in one comparison."""
+    return place.astype("uint64") < (size.astype("uint64") if isinstance(size, Value) else size)

@@ -22,9 +22,8 @@ class Map(FusingStep):
     def _grid(self) -> tuple[Dim, Dim]:
         """Into how many parts the rows, and each row, are divided."""
         *rows, columns = self.result.out.shape
-        return minimum(math.prod(rows), ceil_div(self.result.out.size, _ELEMENTS_PER_UNIT)), ceil_div(
-            columns, _ELEMENTS_PER_UNIT
-        )
+        row_parts = minimum(math.prod(rows), ceil_div(self.result.out.size, _ELEMENTS_PER_UNIT))
+        return row_parts, ceil_div(columns, _ELEMENTS_PER_UNIT)
 
     @property
     def units(self) -> Dim:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,7 +12,6 @@ from ort_host_numba_jit.native import Builder, Target, Value
 from ort_host_numba_jit.steps.loops import Row, Span, sweep, unravel, write_row
 from ort_host_numba_jit.steps.operations import OPERATIONS
 from ort_host_numba_jit.steps.rows import ReadingStep, whole
-from ort_host_numba_jit.tensors.formulas import Formula
 from ort_host_numba_jit.tensors.sizes import Dim, ceil_div, hint, is_fixed, minimum
 from ort_host_numba_jit.tensors.views import Shape, merge_axes
 
@@ -42,9 +40,8 @@ class Reduce(ReadingStep):
         """The type of the running totals. A long float32 sum would lose its last terms."""
         count = math.prod(self.extent)
         is_short = is_fixed(count) and count <= _SHORT_SUM
-        return (
-            np.dtype(np.float64) if self.operation == "add" and self.dtype.kind == "f" and not is_short else self.dtype
-        )
+        is_float_sum = self.operation == "add" and self.dtype.kind == "f"
+        return np.dtype(np.float64) if is_float_sum and not is_short else self.dtype
 
     @property
     def units(self) -> Dim:
@@ -76,15 +73,15 @@ class Reduce(ReadingStep):
         *rows, columns = self.result.out.shape
         *index, part = unravel(unit, [*rows, self._parts])
         if not self.across:
-            total = self._along(k, self.source, [*index, part])
+            total = self._along(k, [*index, part])
             write_row(k, self.result, index, part, 1, lambda span: total.astype(self.dtype))
             return
         start = part * _COLUMNS_PER_UNIT
         count = columns if is_fixed(self._parts, 1) else minimum(columns - start, _COLUMNS_PER_UNIT)
         totals = k.stack(self._wide, _COLUMNS_PER_UNIT) - start
         sweep(k, start, count, lambda span: whole(span).store(totals, self._start(k)))
-        with ExitStack() as loops:
-            read = Row(k, self.source, [*index, *(loops.enter_context(k.loop(size)) for size in self.extent)])
+        with k.loops(self.extent) as place:
+            read = Row(k, self.source, [*index, *place])
 
             def combine(span: Span) -> None:
                 total = OPERATIONS[self.operation](k, whole(span).load(totals), read(span).astype(self._wide))
@@ -93,12 +90,12 @@ class Reduce(ReadingStep):
             sweep(k, start, count, combine)
         write_row(k, self.result, index, start, count, lambda span: whole(span).load(totals).astype(self.dtype))
 
-    def _along(self, k: Builder, source: Formula, index: Sequence[Dim]) -> Value:
+    def _along(self, k: Builder, index: Sequence[Dim]) -> Value:
         operation, start = OPERATIONS[self.operation], self._start(k)
         # Two totals take turns, so that an operation need not wait for the one before it.
         a, b = (k.variable(start.splat(k.target.lanes)) for _ in range(2))
-        with ExitStack() as loops:
-            read = Row(k, source, [*index, *(loops.enter_context(k.loop(size)) for size in self.extent[:-1])])
+        with k.loops(self.extent[:-1]) as place:
+            read = Row(k, self.source, [*index, *place])
 
             def combine(span: Span) -> None:
                 a.value, b.value = b.value, operation(k, a.value, span.only(read(span).astype(self._wide), start))
@@ -107,10 +104,12 @@ class Reduce(ReadingStep):
         return operation(k, a.value, b.value).reduce(lambda x, y: operation(k, x, y))
 
     def _start(self, k: Builder) -> Value:
-        """The value that changes nothing."""
-        if self.operation in ("add", "multiply"):
-            return k.constant(int(self.operation == "multiply"), self._wide)
-        least, most = -np.inf, np.inf
-        if self.dtype.kind != "f":
-            least, most = np.iinfo(self.dtype).min, np.iinfo(self.dtype).max
-        return k.constant(least if self.operation == "maximum" else most, self.dtype)
+        return k.constant(identity_of(self.operation, self.dtype), self._wide)
+
+
+def identity_of(operation: str, dtype: DType) -> float:
+    """The operand that changes nothing."""
+    if operation in ("add", "multiply"):
+        return int(operation == "multiply")
+    least, most = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return least if operation == "maximum" else most

@@ -11,7 +11,7 @@ from typing import Any
 from ort_host.sdk import Window
 from ort_host_numba_jit.native import Builder, Pointer, Value, Variable
 from ort_host_numba_jit.native.builder import CACHE_LINE
-from ort_host_numba_jit.steps.loops import Span, sweep, unravel, write_row
+from ort_host_numba_jit.steps.loops import Span, is_within, sweep, unravel, write_row
 from ort_host_numba_jit.steps.operations import OPERATIONS
 from ort_host_numba_jit.steps.step import FusingStep
 from ort_host_numba_jit.tensors.sizes import Dim, ceil_div, is_fixed, minimum, round_up
@@ -125,8 +125,3 @@ class Stencil(FusingStep):
                         total.value = OPERATIONS[self.operation](k, value, total.value)
                     else:
                         total.value = k.fma(value, weight, total.value)
-
-
-def is_within(place: Value, size: Dim) -> Value:
-    """Whether `0 <= place < size`, in one comparison."""
-    return place.astype("uint64") < (size.astype("uint64") if isinstance(size, Value) else size)

@@ -86,7 +86,7 @@ class Argument:
 
 
 @dataclass(frozen=True, eq=False)
-class Variable:
+class RunTime:
     """Keeps a fixed size out of the compiled code, so that steps which differ only in it share a kernel."""
 
     size: Dim
@@ -109,10 +109,10 @@ class StepKernel:
         positions: dict[object, int] = {}
         views: list[View] = []
 
-        def abstract_size(size: Size | Variable) -> Argument:
+        def abstract_size(size: Size | RunTime) -> Argument:
             position = positions.setdefault(identity(size), len(sizes))
             if position == len(sizes):
-                sizes.append(size.size if isinstance(size, Variable) else size)
+                sizes.append(size.size if isinstance(size, RunTime) else size)
             return Argument(position)
 
         # If it referred to itself, the cycle would keep the weights in `views` until a garbage collection.
@@ -145,7 +145,7 @@ def _transform(item: Any, on_view: Callable[[View], Any], on_size: Callable[[Any
         return item
     if isinstance(item, View):
         return on_view(item)
-    if isinstance(item, (Size, Variable, Argument)):
+    if isinstance(item, (Size, RunTime, Argument)):
         return on_size(item)
     if isinstance(item, tuple):
         return tuple([_transform(part, on_view, on_size) for part in item])

@@ -11,9 +11,8 @@ import numpy as np
 
 from ort_host.sdk import Array, Window
 from ort_host_numba_jit.native import Builder, Pointer, Target, Value
-from ort_host_numba_jit.steps.loops import Odometer, Row, Span, share, sweep, unravel, write_row
+from ort_host_numba_jit.steps.loops import Odometer, Row, Span, is_within, share, sweep, unravel, write_row
 from ort_host_numba_jit.steps.rows import ReadingStep, whole
-from ort_host_numba_jit.steps.stencil import is_within
 from ort_host_numba_jit.steps.step import NOT_FINITE
 from ort_host_numba_jit.steps.tiles import Tile, aligned_zeros
 from ort_host_numba_jit.steps.toom_cook import ToomCook

@@ -19,6 +19,10 @@ Dim: TypeAlias = Any
 _Monomial: TypeAlias = tuple[int, ...]
 _Terms: TypeAlias = dict[_Monomial, int]
 
+# A larger polynomial becomes an atom, or a chain of products could double its length at every node.
+_MOST_TERMS = 64
+_HIGHEST_DEGREE = 16
+
 
 class Symbols:
     """The atoms and guards of one lowering, kept as the lines of the function that evaluates them."""
@@ -149,7 +153,12 @@ class Size:
 
     def _with(self, terms: _Terms, value: int) -> Dim:
         terms = {term: factor for term, factor in terms.items() if factor}
-        return Size(self.symbols, terms, value) if any(terms) else value
+        if not any(terms):
+            return value
+        size = Size(self.symbols, terms, value)
+        if len(terms) > _MOST_TERMS or max(map(len, terms)) > _HIGHEST_DEGREE:
+            return self.symbols.derive(size.source, value, _least(size))
+        return size
 
     def _divide(self, dividend: Dim, divisor: Dim) -> Dim:
         if divisor == 0:
@@ -167,6 +176,12 @@ class Size:
 def hint(size: Dim) -> int:
     """The value in the present call, for a choice that is right either way. It leaves no guard."""
     return size.value if isinstance(size, Size) else int(size)
+
+
+def hold(*sizes: Dim) -> None:
+    """Ties the lowering to the present values."""
+    for size in sizes:
+        int(size)
 
 
 def same(a: Dim, b: Dim) -> bool:
