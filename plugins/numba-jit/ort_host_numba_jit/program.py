@@ -15,6 +15,7 @@ from ort_host_numba_jit.tensors.views import Buffer, View
 from ort_host_numba_jit.weights import Weights
 
 _ALIGNMENT = 64
+_SLOTS_TRIED = 64  # Trying every free slot would take quadratic time in a very wide graph.
 _CYCLES_PER_TASK = 6000
 _TASKS_PER_THREAD = 64
 # A call's bases are 0, for weights, which are given by address; then its scratch memory; then inputs and outputs.
@@ -119,7 +120,7 @@ def _take_slot(size: Dim, sizes: list[Dim], free: list[int]) -> int:
     if not free:
         sizes.append(size)
         return len(sizes) - 1
-    slot = min(reversed(free), key=lambda candidate: max(hint(size) - hint(sizes[candidate]), 0))
+    slot = min(reversed(free[-_SLOTS_TRIED:]), key=lambda candidate: max(hint(size) - hint(sizes[candidate]), 0))
     free.remove(slot)
     sizes[slot] = maximum(sizes[slot], size)
     return slot
