@@ -123,11 +123,12 @@ def transposed_windows(
 ) -> tuple[Window, ...]:
     """The geometry of ConvTranspose along each spatial axis. Its padding crops the output, and may be negative."""
     auto_pad, rank, found = attributes.get("auto_pad", "NOTSET"), len(sizes), []
+    axes = _axes(sizes, kernel, attributes)
     extra = _per_axis(attributes, "output_padding", rank, 0)
     requested = attributes.get("output_shape")
     if requested and len(requested) not in (rank, rank + 2):
         raise InvalidArgument(f"output_shape {list(requested)} does not fit {rank} spatial axes")
-    for axis, (taps, stride, dilation, before, after) in enumerate(_axes(sizes, kernel, attributes)):
+    for axis, (taps, stride, dilation, before, after) in enumerate(axes):
         full = (sizes[axis] - 1) * stride + (taps - 1) * dilation + 1 + extra[axis]
         if requested or auto_pad.startswith("SAME"):
             output = requested[axis - rank] if requested else sizes[axis] * stride
@@ -145,7 +146,9 @@ def _axes(sizes: Sequence[Size], kernel: Sequence[int], attributes: Mapping[str,
     rank, auto_pad = len(sizes), attributes.get("auto_pad", "NOTSET")
     if auto_pad not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise InvalidArgument(f"auto_pad cannot be '{auto_pad}'")
-    if len(kernel) != rank or min(kernel, default=0) < 1:
+    if not rank:
+        raise InvalidArgument("the input needs a batch axis, a channel axis and at least one spatial axis")
+    if len(kernel) != rank or min(kernel) < 1:
         raise InvalidArgument(f"a kernel of shape {list(kernel)} does not fit {rank} spatial axes")
     strides, dilations = _per_axis(attributes, "strides", rank, 1), _per_axis(attributes, "dilations", rank, 1)
     pads = [0] * 2 * rank if auto_pad == "VALID" else _per_axis(attributes, "pads", 2 * rank, 0)

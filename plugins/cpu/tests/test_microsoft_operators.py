@@ -77,7 +77,7 @@ def test_fused_conv_adds_and_then_activates(activation, parameters):
 
 def test_an_unknown_activation_is_refused():
     with pytest.raises(errors.NotImplemented, match="Wiggle"):
-        compute("FusedGemm", *([np.eye(2, dtype="f")] * 2), activation="Wiggle")
+        compute("FusedGemm", *[np.eye(2, dtype="f")] * 2, activation="Wiggle")
 
 
 @pytest.mark.parametrize("skip", [(2, 3, 8), (1, 3, 8), (3, 8)])

@@ -108,20 +108,20 @@ def test_a_statically_quantized_cnn(cnn, tmp_path, form, activations, operators,
     path = tmp_path / "static.onnx"
     options = {"activation_type": activations, "per_channel": per_channel, "reduce_range": True}
     quantization.quantize_static(cnn, path, Calibration(), form, **options)
-    check(path, *(images(5)), operators, 2e-3)
+    check(path, images(5), operators, 2e-3)
     # onnxruntime's QLinearSoftmax takes a scale of 1/255 for 1/254, so the oracle is the file before that fusion.
-    check(extended(path, tmp_path), *(images(5)), "QuantizeLinear", 2e-3, oracle=path)
+    check(extended(path, tmp_path), images(5), "QuantizeLinear", 2e-3, oracle=path)
 
 
 def test_an_optimized_cnn(cnn, tmp_path):
-    check(extended(cnn, tmp_path), *(images()), "FusedConv FusedGemm", 1e-5)
+    check(extended(cnn, tmp_path), images(), "FusedConv FusedGemm", 1e-5)
 
 
 def test_a_dynamically_quantized_cnn(cnn, tmp_path):
     path = tmp_path / "dynamic.onnx"
     quantization.quantize_dynamic(cnn, path, weight_type=QuantType.QUInt8, reduce_range=True)
-    check(path, *(images()), "DynamicQuantizeLinear ConvInteger MatMulInteger", 2e-3)
-    check(extended(path, tmp_path), *(images()), "DynamicQuantizeMatMul", 2e-3)
+    check(path, images(), "DynamicQuantizeLinear ConvInteger MatMulInteger", 2e-3)
+    check(extended(path, tmp_path), images(), "DynamicQuantizeMatMul", 2e-3)
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
@@ -133,11 +133,11 @@ def test_a_dynamically_quantized_lstm(tmp_path, per_channel):
     lstm = node("LSTM", ["x", *weights], ["y", "h", "c"], hidden_size=8, direction="bidirectional")
     source = saved(make_model([lstm], feeds, constants=weights), tmp_path)
     quantization.quantize_dynamic(source, path, per_channel=per_channel, reduce_range=True)
-    check(path, *feeds, "DynamicQuantizeLSTM", 1e-4)
+    check(path, feeds, "DynamicQuantizeLSTM", 1e-4)
 
 
 def test_minilm_at_the_extended_level(tmp_path):
-    check(extended(MINILM.model(), tmp_path), *(padded_sentences()), "BiasGelu", 1e-4)
+    check(extended(MINILM.model(), tmp_path), padded_sentences(), "BiasGelu", 1e-4)
 
 
 @pytest.mark.parametrize(("multi_head", "operator"), [(False, "Attention"), (True, "MultiHeadAttention")])
@@ -149,14 +149,14 @@ def test_minilm_from_the_transformer_optimizer(tmp_path, multi_head, operator):
     model = optimizer.optimize_model(str(MINILM.model()), "bert", 12, 384, options, opt_level=0)
     model.save_model_to_file(str(tmp_path / "fused.onnx"))
     operators = f"{operator} EmbedLayerNormalization SkipLayerNormalization BiasGelu"
-    check(tmp_path / "fused.onnx", *(padded_sentences()), operators, 1e-4)
+    check(tmp_path / "fused.onnx", padded_sentences(), operators, 1e-4)
 
 
 def test_minilm_in_int8(tmp_path):
     workload = WORKLOADS["minilm-int8-1x128"]
-    check(workload.model(), *(workload.feeds()), "MatMulInteger", workload.tolerance)
+    check(workload.model(), workload.feeds(), "MatMulInteger", workload.tolerance)
     operators = "DynamicQuantizeMatMul MatMulIntegerToFloat"
-    check(extended(workload.model(), tmp_path), *(workload.feeds()), operators, workload.tolerance)
+    check(extended(workload.model(), tmp_path), workload.feeds(), operators, workload.tolerance)
 
 
 @pytest.mark.parametrize(("bits", "is_symmetric"), [(4, True), (4, False), (8, False)])
@@ -171,4 +171,4 @@ def test_weights_in_blocks(tmp_path, bits, is_symmetric):
     quantizer = MatMulNBitsQuantizer(str(saved(model, tmp_path)), bits=bits, **options)
     quantizer.process()
     quantizer.model.save_model_to_file(str(tmp_path / "blocks.onnx"))
-    check(tmp_path / "blocks.onnx", *feeds, " ".join(operators.values()), 1e-5)
+    check(tmp_path / "blocks.onnx", feeds, " ".join(operators.values()), 1e-5)

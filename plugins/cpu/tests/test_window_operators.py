@@ -165,7 +165,7 @@ def test_an_infinity_reaches_only_the_windows_that_hold_it():
     ],
 )
 def test_empty_tensors_keep_their_geometry(op_type, shapes, attributes, expected):
-    y = compute(op_type, *([np.ones(shape, np.float32) for shape in shapes]), **attributes)
+    y = compute(op_type, *[np.ones(shape, np.float32) for shape in shapes], **attributes)
     np.testing.assert_array_equal(y, np.zeros(expected, np.float32), strict=True)
 
 
@@ -277,3 +277,9 @@ def test_a_pool_that_overhangs_its_input_by_less_than_a_stride_has_one_window(op
     assert compute(op_type, x, **window).shape == (1, 2, count)
     check(op_type, x, **window)
     assert compute("Conv", x, Random().floats(1, 2, 7), **window).shape == (1, 1, 0)
+
+
+@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
+def test_a_convolution_without_spatial_axes_says_so(op_type):
+    with pytest.raises(InvalidArgument, match=f"{op_type}.*at least one spatial axis"):
+        compute(op_type, np.ones((2, 2)), np.ones((2, 2)))
