@@ -41,7 +41,7 @@ class Predictor:
         options: SessionOptions | None = None,
     ) -> None:
         options = options._copy() if options else SessionOptions()
-        options.intra_op_num_threads = options.intra_op_num_threads or _cpu_share()
+        options.intra_op_num_threads = max(options.intra_op_num_threads, 0) or _cpu_share()
         self.session = InferenceSession(model, options, providers)
         signature = self.session._signature
         self._types = signature.input_types

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime  # noqa: F401 - so that it is too late for `install`
+import onnxruntime
 import pytest
 from click.testing import CliRunner
 
@@ -101,11 +101,31 @@ def test_install_refuses_once_the_real_package_is_loaded():
 
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
-    [([], 2, "Name a script"), (["-I", "app.py"], 2, "no option -I"), (["absent.py"], 1, "absent.py: No such file")],
+    [
+        ([], 2, "Name a script"),
+        (["-I", "app.py"], 2, "no option -I"),
+        (["absent.py"], 1, "absent.py is neither a file nor"),
+        (["python", "app.py"], 1, "Leave it out"),
+        (["ls"], 1, "nor a Python command"),
+    ],
 )
 def test_exec_explains_a_wrong_command_line(arguments, status, message):
     result = CliRunner().invoke(cli.main, ["exec", *arguments])
     assert result.exit_code == status and message in result.output
+
+
+def test_exec_runs_a_command_that_a_package_installed(tmp_path):
+    (tmp_path / "test_probe.py").write_text(f"{PROBE}\ndef test_imported(): assert ort.get_device() == 'CPU'")
+    quick = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    assert "1 passed" in python("-m", "ort_host", "exec", "pytest", "-q", cwd=tmp_path, env=quick)
+
+
+def test_programs_can_read_what_onnxruntime_keeps_private():
+    model = chain("Neg").SerializeToString()
+    ours, theirs = (create(model, providers=[CPU]) for create in (InferenceSession, onnxruntime.InferenceSession))
+    for name in ("_providers", "_provider_options", "_model_path", "_model_bytes"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    assert [found.name for found in ours._inputs_meta + ours._outputs_meta] == ["x", "v0"]
 
 
 @pytest.mark.filterwarnings("ignore:the provider 'CUDA")

@@ -91,6 +91,7 @@ def test_providers_lists_a_broken_one_with_its_reason_and_succeeds(install):
 def test_a_bad_model_file_gets_a_message(command, tmp_path):
     assert "cannot read the model" in refusal(command, tmp_path / "absent.onnx")
     assert "names no file" in refusal(command, "hf://owner/repository")
+    assert "Download it first" in refusal(command, "s3://bucket/model.onnx")
 
 
 def test_the_provider_option_beats_the_environment(tmp_path, monkeypatch):
@@ -189,6 +190,7 @@ def test_the_saved_graph_has_a_node_for_each_partition_and_still_runs(provider, 
     np.testing.assert_array_equal(run(target, feeds)[0], expected)
     np.testing.assert_allclose(onnxruntime_session(target).run(None, feeds)[0], expected, rtol=1e-6)
     assert "already exists" in refusal(*arguments)
+    assert "the model itself" in refusal("explain", target, "--save", target, "--overwrite")
 
 
 @pytest.mark.parametrize("provider", ["numba-jit", f"{SIMULATED}:ops=Mul:kernel_ops=Add"])

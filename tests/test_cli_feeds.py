@@ -119,6 +119,11 @@ def test_a_truncated_file_gets_a_message(model, tmp_path, file, length):
     assert f"cannot read input 'x' from {file}" in refusal("run", model, "-p", "cpu", "-i", f"x={file}")
 
 
+def test_a_picture_is_not_mistaken_for_json(model, tmp_path):
+    (tmp_path / "cat.png").write_bytes(b"\x89PNG")
+    assert ".png files are not read" in refusal("run", model, "-i", "x=cat.png")
+
+
 def test_an_array_of_another_type_is_refused_if_converting_would_change_it(model):
     np.save("ids.npy", np.array([1, 2.5]))
     assert "2.5, which int64 cannot hold" in refusal("run", model, "-i", "ids=ids.npy")
@@ -134,6 +139,7 @@ def test_an_array_of_another_type_is_refused_if_converting_would_change_it(model
         (["-d", "rows=-1"], 2, "not a size"),
         (["-d", "rows=999999999999999999"], 1, "out of memory"),
         (["-s", "x=3x3"], 1, "takes [rows, 2]"),
+        (["--save", "outputs.csv"], 1, "cannot be saved as .csv"),
         (["-o", "z"], 1, "no output 'z'"),
         (["-p", "cuda"], 2, "'cuda' is not installed"),
         (["-p", "internal-testing:colour=red"], 1, "wrong options"),

@@ -107,6 +107,18 @@ def test_outputs_share_memory_with_no_input_weight_other_output_or_later_run():
     assert feed.flags.writeable
 
 
+@pytest.mark.parametrize("kind", [tuple, iter, np.array, dict.fromkeys])
+def test_output_names_may_be_any_iterable(kind):
+    np.testing.assert_array_equal(open_session(chain("Neg")).run(kind(["v0", "v0"]), FEEDS)[0], -X)
+
+
+@pytest.mark.parametrize(
+    ("providers", "options"), [([CPU], [None]), ([CPU], {"use_arena": 1}), ([(CPU, None)], None), (None, [{}])]
+)
+def test_provider_options_may_be_written_as_loosely_as_for_onnxruntime(providers, options):
+    assert ort_host.InferenceSession(chain("Neg"), None, providers, options).get_providers()[-1] == CPU
+
+
 def test_an_initializer_that_is_an_input_is_hidden_and_can_be_overridden():
     model = make_model([node("Neg", ["w"], ["y"])], FEEDS, constants={"w": X})
     model.graph.input.append(declare("w", X))
@@ -127,6 +139,7 @@ def test_an_initializer_that_is_an_input_is_hidden_and_can_be_overridden():
         (None, {"x": X, "y": X}, errors.InvalidArgument, "no input 'y'"),
         (None, [X], errors.InvalidArgument, "must map input names"),
         (["y"], FEEDS, errors.InvalidArgument, "no output 'y'"),
+        ([ort_host.NodeArg("v0", "tensor(float)", [2, 3])], FEEDS, errors.InvalidArgument, "no output NodeArg"),
         ("v0", FEEDS, errors.InvalidArgument, "list of names"),
     ],
 )

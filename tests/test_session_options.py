@@ -16,6 +16,7 @@ from graphs import CPU, JIT, TESTING, make_model, node, onnxruntime_session
 from hosting import FEEDS, X, chain
 from ort_host import InferenceSession, OrtValue, SessionOptions, errors
 from ort_host.engine import profiler
+from ort_host.sdk import default_thread_count
 
 W = np.arange(6, dtype=np.float32).reshape(3, 2)
 PRODUCT = make_model([node("MatMul", ["x", "w"], ["y"], name="product")], FEEDS, constants={"w": W})
@@ -37,6 +38,25 @@ def test_every_option_of_onnxruntime_is_there_with_its_default(kind):
 def test_enumerations_have_onnxruntimes_members(kind):
     theirs = {name: member.value for name, member in getattr(onnxruntime, kind).__members__.items()}
     assert dict(getattr(ort_host, kind).__members__) == theirs
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("intra_op_num_threads", 1.5), ("log_severity_level", "3"), ("graph_optimization_level", "all")]
+)
+def test_an_option_of_the_wrong_type_is_refused_when_it_is_set(name, value):
+    for options in (onnxruntime.SessionOptions(), SessionOptions()):
+        with pytest.raises(TypeError):
+            setattr(options, name, value)
+
+
+def test_a_negative_thread_count_means_the_default():
+    session = InferenceSession(PRODUCT, SessionOptions(intra_op_num_threads=-1), [CPU])
+    assert session._runtime.threads == default_thread_count()
+
+
+def test_providers_in_the_place_of_the_options_are_explained():
+    with pytest.raises(TypeError, match=r"providers=\["):
+        InferenceSession(PRODUCT, [CPU])
 
 
 def test_every_exception_class_of_onnxruntime_is_there():

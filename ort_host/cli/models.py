@@ -92,10 +92,18 @@ def model_options(command: Callable[..., None]) -> Callable[..., None]:
         from_environment = os.environ.pop("ORT_HOST_PROVIDERS", "").replace(",", " ").split()
         chosen = [*map(read_provider, providers or from_environment)]
         entries = read_pairs(config, "--config")
-        path = hub.download(model) if model.startswith(hub.SCHEME) else Path(model)
+        path = _model_path(model)
         command(model=ModelChoice(path, chosen, threads or 0, _LEVELS[optimize], entries), **rest)
 
     return with_model
+
+
+def _model_path(model: str) -> Path:
+    if model.startswith(hub.SCHEME):
+        return hub.download(model)
+    if re.match(r"\w\w+://", model):
+        raise InvalidArgument(f"{model} is neither a path nor an {hub.SCHEME} address. Download it first.")
+    return Path(model)
 
 
 def read_pairs(texts: Iterable[str], option: str) -> dict[str, str]:

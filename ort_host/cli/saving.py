@@ -32,6 +32,8 @@ def save_outputs(outputs: Mapping[str, Any], path: Path, overwrite: bool) -> dic
             [tensor] = _tensors(outputs).values()
             _save_file(tensor, path, overwrite)
             return dict.fromkeys(outputs, str(path))
+        case suffix if suffix[1:].isalpha() and not path.is_dir():
+            raise InvalidArgument(f"outputs cannot be saved as {suffix}. Use .npz, .npy, .json or a folder.")
     return _save_folder(outputs, path, overwrite)
 
 

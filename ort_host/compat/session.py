@@ -25,6 +25,12 @@ class InferenceSession(session.InferenceSession):
         implied = set(_faster_providers()) - {*map(type_of, self._requests)}
         return [name for name in super().get_providers() if name not in implied]
 
+    # onnxruntime keeps these private, but programs read them.
+    _providers = property(lambda self: self.get_providers())
+    _provider_options = property(lambda self: self.get_provider_options())
+    _inputs_meta = property(lambda self: self.get_inputs())
+    _outputs_meta = property(lambda self: self.get_outputs())
+
 
 def _faster_providers() -> list[str]:
     classes = [installed_providers()[name].provider_class for name in available_providers(defaults_only=True)]

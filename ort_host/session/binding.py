@@ -111,7 +111,7 @@ class IOBinding:
             raise InvalidArgument("this IOBinding belongs to another session")
         if not self._targets:
             raise InvalidArgument("no output is bound. Call bind_output first.")
-        model = session._model
+        model = session._open_model
         program, feeds = model.program, model.signature.check_feeds(self._inputs)
         results = program.run(feeds, list(self._targets), run, list(self._targets.values()))
         for (name, target), result in zip(self._targets.items(), results, strict=True):

@@ -37,7 +37,7 @@ def _check_tensor(name: str, value: Any, expected: ValueType) -> Any:
         value.setflags(write=False)
     if expected.dtype is not None and value.dtype != expected.dtype:
         wanted = "str" if expected.dtype.hasobject else expected.dtype.name
-        given = "str" if value.dtype.hasobject else value.dtype.name
+        given = "str or object" if value.dtype.hasobject else value.dtype.name
         raise InvalidArgument(
             f"input '{name}' is {given}, but the model takes {wanted}. Pass {name}.astype(\"{wanted}\")."
         )
@@ -64,9 +64,9 @@ def _as_array(name: str, value: Any, expected: ValueType) -> Array:
     if not isinstance(value, list | tuple | int | float | str):
         raise InvalidArgument(f"input '{name}' is {type(value).__name__}, but the model takes {expected}")
     try:
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="raise"):
             return np.array(value, expected.dtype)
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, ArithmeticError) as error:
         raise InvalidArgument(f"input '{name}' cannot be read as {expected}: {error}") from error
 
 

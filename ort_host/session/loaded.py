@@ -91,14 +91,12 @@ class LoadedModel:
 
 
 def _create_runtime(options: SessionOptions, requests: Sequence[Request]) -> Runtime:
-    if options.intra_op_num_threads < 0:
-        raise InvalidArgument(f"intra_op_num_threads cannot be {options.intra_op_num_threads}")
     tools = {f"{type(tool).__name__} #{number}": tool for number, tool in enumerate(options._tools, 1)}
     providers = ExecutionProviders({**installed_tools(), **tools})
     logger = session_logger(options.log_severity_level)
     for provider in create_providers(requests, hint=options.log_severity_level <= 2):
         providers.add(provider, shared_allocators(options._config))
-    threads = options.intra_op_num_threads or default_thread_count()
+    threads = max(int(options.intra_op_num_threads), 0) or default_thread_count()
     return Runtime(providers, options._registries, threads, options._config, logger)
 
 

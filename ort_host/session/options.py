@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from functools import partial
+from numbers import Integral
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -14,9 +15,16 @@ import numpy.typing as npt
 
 from ort_host import errors
 from ort_host.errors import InvalidArgument
+from ort_host.graph.attributes import domain_name
 from ort_host.sdk import CPU_PROVIDER, Array, KernelRegistry, Node, OperatorSchema, ValueType
 from ort_host.session.config import check_config_entry
 from ort_host.session.values import OrtValue, checked_shape
+
+_WHOLE_NUMBERS = {
+    "intra_op_num_threads": "an int",
+    "log_severity_level": "an int",
+    "graph_optimization_level": "a GraphOptimizationLevel",
+}
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -40,7 +48,7 @@ class ExecutionOrder(IntEnum):
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class SessionOptions:
-    """Read once, when a session is created. A thread count of 0 means as many as this process may use."""
+    """Read once, when a session is created. A thread count of 0 or less means as many as this process may use."""
 
     intra_op_num_threads: int = 0
     log_severity_level: int = -1
@@ -70,6 +78,11 @@ class SessionOptions:
     _initializers: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
     _external_initializers: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
     _data_files: dict[str, bytes] = field(default_factory=dict, init=False, repr=False)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _WHOLE_NUMBERS and not isinstance(value, Integral):
+            raise TypeError(f"{name} takes {_WHOLE_NUMBERS[name]}, not {value!r}")
+        object.__setattr__(self, name, value)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         check_config_entry(key, value)
@@ -140,7 +153,7 @@ class SessionOptions:
         if not callable(function):
             raise InvalidArgument(f"the operator {op_type} needs a function, not {type(function).__name__}")
         types = [given if isinstance(given, ValueType) else ValueType(np.dtype(given)) for given in output_types or ()]
-        domain = "" if domain == "ai.onnx" else domain
+        domain = domain_name(domain)
         registry = KernelRegistry(CPU_PROVIDER)
         # It may keep state or draw random numbers, so it is never folded or merged.
         registry.define(OperatorSchema(op_type, domain, infer=partial(_fixed_types, types), deterministic=False))

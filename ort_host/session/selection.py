@@ -26,9 +26,10 @@ def read_requests(
 ) -> list[Request]:
     """Each provider that was asked for, with its options. `ORT_HOST_PROVIDERS` overrides the list."""
     choices = [providers] if isinstance(providers, str | ExecutionProvider) else list(providers or ())
-    if provider_options and len(provider_options) != len(choices):
-        raise InvalidArgument("'providers' and 'provider_options' must have the same length")
-    requests = list(map(_request, choices, provider_options or [{}] * len(choices)))
+    options = [provider_options] if isinstance(provider_options, Mapping) else provider_options or ()
+    if any(options) and len(options) != len(choices):
+        raise InvalidArgument("'provider_options' must be a list with a dict for each of 'providers'")
+    requests = list(map(_request, choices, options if any(options) else [None] * len(choices)))
     if names := forced_providers():
         given = {type_of(request): request for request in requests}
         return [given.get(name, (name, {})) for name in names]
@@ -66,12 +67,14 @@ def type_of(request: Request) -> str:
     return request[0] if isinstance(request[0], str) else getattr(request[0], "type", "")
 
 
-def _request(choice: object, options: ProviderOptions) -> Request:
+def _request(choice: object, options: ProviderOptions | None) -> Request:
     match choice:
         case str() | ExecutionProvider():
-            return choice, options
-        case (str() as name, Mapping() as own_options):
-            return name, {**options, **own_options}
+            return choice, options or {}
+        case (str() as name, Mapping() | None as own_options):
+            return name, {**(options or {}), **(own_options or {})}
+        case type() if issubclass(choice, ExecutionProvider):
+            raise InvalidArgument(f"{choice.__name__} is a class. Pass an instance, as in {choice.__name__}().")
     raise InvalidArgument(f"a provider is a name, a (name, options) pair or an ExecutionProvider, not {choice!r}")
 
 
@@ -88,4 +91,4 @@ def _create(choice: str, options: ProviderOptions) -> ExecutionProvider | None:
 @cache
 def _hint_at_faster_providers() -> None:
     if faster := [name for name in available_providers(defaults_only=True) if name != CPU_PROVIDER]:
-        LOGGER.warning("only %s was asked for. Leave out 'providers' to use the faster %s.", CPU_PROVIDER, faster[0])
+        LOGGER.warning("only %s was asked for. Name no provider to get the faster %s.", CPU_PROVIDER, faster[0])

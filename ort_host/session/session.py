@@ -44,6 +44,8 @@ class InferenceSession:
         **kwargs: object,
     ) -> None:
         options = sess_options or SessionOptions()
+        if not isinstance(options, SessionOptions):
+            raise TypeError(f"sess_options is a SessionOptions, not {options!r}. Pass providers as providers=[...].")
         self._open(path_or_bytes, options, read_requests(providers or options._providers, provider_options))
 
     def _open(self, source: ModelSource, options: SessionOptions, requests: Sequence[Request]) -> None:
@@ -73,9 +75,9 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> None:
         """Runs in another thread, which then calls `callback(outputs, user_data, error)`. A wrong feed raises here."""
-        names = list(self._signature.check_outputs(output_names))
+        names = self._signature.check_outputs(output_names)
         self._signature.check_feeds(input_feed)
-        self._model.background.submit(partial(self.run, names, dict(input_feed), run_options), callback, user_data)
+        self._open_model.background.submit(partial(self.run, names, dict(input_feed), run_options), callback, user_data)
 
     def run_with_ort_values(
         self,
@@ -84,7 +86,7 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         """Like `run`, but each output stays on the device that computed it."""
-        model = self._model
+        model = self._open_model
         program, names = model.program, model.signature.check_outputs(output_names)
         feeds = model.signature.check_feeds(input_dict_ort_values)
         homes = [program.homes.get(name) or device_of(feeds[name]) for name in names]
@@ -133,7 +135,7 @@ class InferenceSession:
         return self._signature.outputs()
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._model.metadata
+        return self._open_model.metadata
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
@@ -153,7 +155,7 @@ class InferenceSession:
         provider_options: Sequence[ProviderOptions] | None = None,
     ) -> None:
         """Loads the model again, for other providers. If that fails, nothing changes."""
-        model, requests = self._model, read_requests(providers, provider_options)
+        model, requests = self._open_model, read_requests(providers, provider_options)
         self._loaded = LoadedModel(model.origin.source(), model.options, self._interpret(requests), self._trace)
         self._requests = requests
 
@@ -187,36 +189,36 @@ class InferenceSession:
             LOGGER.warning("%s", error)
 
     def __getstate__(self) -> Recipe:
-        return Recipe.of(self._model, self._requests)
+        return Recipe.of(self._open_model, self._requests)
 
     def __setstate__(self, recipe: Recipe) -> None:
         self._open(recipe.source, recipe.options, recipe.requests)
-        recipe.check(self._model)
+        recipe.check(self._open_model)
 
     @property
-    def _model(self) -> LoadedModel:
+    def _open_model(self) -> LoadedModel:
         return self._loaded or _closed()
 
     @property
     def _signature(self) -> Signature:
-        return self._model.signature
+        return self._open_model.signature
 
     @property
     def _program(self) -> Program:
-        return self._model.program
+        return self._open_model.program
 
     @property
     def _runtime(self) -> Runtime:
-        return self._model.runtime
+        return self._open_model.runtime
 
     # onnxruntime keeps these two private, but programs read them.
     @property
     def _model_path(self) -> str | None:
-        return self._model.origin.path
+        return self._open_model.origin.path
 
     @property
     def _model_bytes(self) -> bytes | None:
-        return self._model.origin.data
+        return self._open_model.origin.data
 
 
 def _closed() -> NoReturn:

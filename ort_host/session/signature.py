@@ -1,7 +1,7 @@
 """A model's inputs and outputs."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ class NodeArg:
 
     name: str
     type: str
-    shape: list[Dimension]
+    shape: list[Dimension] = field(hash=False)
 
 
 class Signature:
@@ -74,16 +74,17 @@ class Signature:
             raise InvalidArgument(f"input '{name}' is on {device}, but none of this session's providers is")
         return checked
 
-    def check_outputs(self, output_names: Sequence[str] | None) -> Sequence[str]:
+    def check_outputs(self, output_names: Iterable[str] | None) -> Sequence[str]:
         """The names to fetch. No names mean every output."""
-        if not output_names:
+        if output_names is None:
             return self.output_names
-        if isinstance(output_names, str):
+        if isinstance(output_names, str) and output_names:
             raise InvalidArgument(f"output_names must be a list of names, such as [{output_names!r}]")
-        if not self._fetchable.issuperset(output_names):
-            unknown = next(name for name in output_names if name not in self._fetchable)
+        names = list(output_names)
+        if not self._fetchable.issuperset(names):
+            unknown = next(name for name in names if name not in self._fetchable)
             raise InvalidArgument(f"the model has no output {unknown!r}. Its outputs are {self.output_names}.")
-        return output_names
+        return names or self.output_names
 
     def _unknown_input(self, name: str) -> InvalidArgument:
         return InvalidArgument(f"the model has no input {name!r}. Its inputs are {list(self.input_types)}.")

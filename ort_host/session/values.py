@@ -204,7 +204,9 @@ def _type_of(value: Any) -> ValueType:
     if isinstance(value, dict):
         key, item = next(iter(value.items()), (0, 0.0))
         return ValueType(_item_dtype(key), kind="map", element=ValueType(_item_dtype(item)))
-    return ValueType(kind="optional", element=ValueType()) if value is None else ValueType(value.dtype)
+    if value is None:
+        return ValueType(kind="optional", element=ValueType())
+    return ValueType(np.dtype(object) if value.dtype.kind == "U" else value.dtype)
 
 
 def _item_dtype(item: Any) -> DType:

@@ -44,9 +44,10 @@ def command(
     markdown: bool,
     as_json: bool,
 ) -> None:
-    """Test an installed provider: the contract, ONNX's node tests and random graphs.
+    """Put an installed provider through the conformance kit.
 
-    PROVIDER is NAME[:KEY=VALUE...]. The status is 1 if a case is wrong or crashes, or if none passes.
+    PROVIDER is NAME[:KEY=VALUE...]. It faces the contract's checks, ONNX's node tests and random graphs.
+    The status is 1 if a case is wrong or crashes, or if none passes.
     """
     from ort_host.testing.suites import SUITES, check_provider
 

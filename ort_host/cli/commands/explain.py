@@ -11,6 +11,7 @@ from ort_host.cli.feeds import FeedChoice, feed_options
 from ort_host.cli.models import ModelChoice, model_options
 from ort_host.cli.partitioned import PartitionRecorder
 from ort_host.cli.timing import Stopwatch
+from ort_host.errors import InvalidArgument
 
 
 @click.command("explain")
@@ -38,6 +39,8 @@ def command(
     """
     stopwatch, recorder = Stopwatch(), PartitionRecorder()
     if save:
+        if save.resolve() == model.path.resolve():
+            raise InvalidArgument(f"{save} is the model itself. Save its partitions under another name.")
         check_destination(save, overwrite)
     session = model.open(stopwatch, recorder) if save else model.open(stopwatch)
     if save:

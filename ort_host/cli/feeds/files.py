@@ -21,6 +21,7 @@ from ort_host.session.conversion import convert
 from ort_host.session.feeds import check_feed
 
 _SUFFIXES = (".npy", ".npz", ".pb", ".json")
+_UNREAD_SUFFIXES = (".csv", ".tsv", ".parquet", ".png", ".jpg", ".jpeg", ".webp", ".wav", ".mp3", ".flac")
 _UNNAMED = ""
 
 
@@ -63,8 +64,11 @@ def _read_file(source: str, expected: ValueType | None) -> dict[str, Any]:
         return _read_npz(data)
     if data.startswith(b"\x80"):
         raise ValueError("it is a pickle, which could run any code. Save the array with numpy.save")
-    if source.lower().endswith(".pb"):
+    suffix = Path(source).suffix.lower()
+    if suffix == ".pb":
         return _read_tensor_proto(data)
+    if suffix in _UNREAD_SUFFIXES:
+        raise ValueError(f"{suffix} files are not read. Make the model's input of it, and save that with numpy.save")
     document = json_text.parse(data)
     is_one_map = expected is not None and expected.kind == "map"
     return document if isinstance(document, dict) and not is_one_map else {_UNNAMED: document}
