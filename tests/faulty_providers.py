@@ -201,3 +201,17 @@ class RaisesWhenAsked(Sound):
         if any(node.op_type == "Tanh" for node in graph.nodes):
             raise KeyError("Tanh")
         return super()._supported(graph)
+
+
+class MisspellsKernels(sdk.ExecutionProvider):
+    type = "Acme"
+
+    def kernel_registry(self):
+        kernels = sdk.KernelRegistry(self.type, opsets={"": 21})
+        kernels.op("Abs", since=6, T=[np.float32])(np.abs)
+        kernels.op("LeakyReLU", since=6)(lambda x: x)
+        kernels.op("Tanh", since=21)(np.tanh)
+        kernels.op("Neg", since=6, T1=[np.float32])(np.negative)
+        kernels.op("Elu", since=6)(lambda x, alpha=1.0: x)
+        kernels.op("Celu", since=12)(lambda x, *, alpah: x)
+        return kernels

@@ -11,7 +11,7 @@ from ort_host.engine.hooks import HOOKS
 from ort_host.sdk import _hookspecs
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
-MODULES = ("ort_host", "ort_host.errors", "ort_host.sdk", "ort_host.testing")
+MODULES = ("ort_host", "ort_host.compat", "ort_host.errors", "ort_host.ray", "ort_host.sdk", "ort_host.testing")
 
 # Only the host creates these, so their constructors are no part of the promise.
 MADE_BY_THE_HOST = {
@@ -25,6 +25,7 @@ FOR_THE_HOST = {
     "Graph": {"extract", "is_top", "model", "outer_names", "sort"},
     "KernelDef": {"accepts", "bind"},
     "Run": {"settings"},
+    "RunOptions": {"config"},
 }
 SPECIAL = ("__call__", "__iter__", "__len__", "__enter__", "__array__", "__dlpack__", "__dlpack_device__")
 

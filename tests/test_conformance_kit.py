@@ -28,6 +28,7 @@ def test_a_sound_provider_conforms_whatever_it_prints_or_the_environment_asks_fo
     report.assert_conforms()
     assert report.operators == ["Add", "Relu"]
     assert {name for name, outcome in outcomes(report).items() if outcome != "passed"} == {
+        "valid_kernels",
         "allocators",
         "copy_round_trips",
     }
@@ -38,7 +39,7 @@ def test_a_sound_provider_conforms_whatever_it_prints_or_the_environment_asks_fo
     [
         (faulty.WrongValues, "single_operators", "Relu: output 'Relu_0' differs"),
         (faulty.WrongType, "single_operators", "returned tensor(double)"),
-        (faulty.RaisesWhenAsked, "single_operators", "Tanh: EPFail"),
+        (faulty.RaisesWhenAsked, "single_operators", ", in _supported"),
         (faulty.WritesThroughPointer, "single_operators", "wrote to its input"),
         (faulty.WorksInPlace, "inputs_untouched", "Relu: it wrote to an input"),
         (faulty.ClaimsCycle, "valid_claims", "would form a cycle"),
@@ -61,6 +62,17 @@ def test_each_fault_is_caught_by_its_contract_check(provider, check, words):
     assert words in report.failures[0].detail
     with pytest.raises(AssertionError, match="does not conform"):
         report.assert_conforms()
+
+
+def test_kernels_that_do_not_fit_their_operators_are_named():
+    [failure] = check_provider(faulty.MisspellsKernels, suites=["contract"], match="valid_kernels").failures
+    assert failure.detail.splitlines() == [
+        "LeakyReLU since 6: there is no such operator. Did you mean LeakyRelu?",
+        "Tanh since 21: it serves the versions 21 to 21, but the operator's are [1, 6, 13]",
+        "Neg since 6: it constrains 'T1', but the operator's type parameters are ['T']",
+        "Elu since 6: 'alpha' never gets the attribute's value. Put a * before it, to make it keyword-only.",
+        "Celu since 12: it requires 'alpah', but the operator's attributes are ['alpha']",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -147,6 +159,7 @@ def test_node_tests_serve_the_contract_checks_of_a_class_with_options_and_only_r
         (faulty.Sound(), {}, InvalidArgument, "type or its class"),
         (CPU, {"suites": "nodes"}, InvalidArgument, "list of some of"),
         (CPU, {"match": "("}, InvalidArgument, "not a regular expression"),
+        (CPU, {"match": "absent", "suites": ["random"]}, InvalidArgument, "no case's name matches"),
         (CPU, {"tolerance": float("nan")}, InvalidArgument, "positive number"),
     ],
 )

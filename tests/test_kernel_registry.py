@@ -28,6 +28,7 @@ def with_custom_operator(model, *arguments, **keywords):
         ({"since": 6, "until": 13}, True),
         ({"since": 6, "opsets": {"": 21}}, True),
         ({"since": 6, "opsets": {"": 12}}, False),
+        ({"since": 6, "domain": "ai.onnx", "opsets": {"ai.onnx": 21}}, True),
         ({"since": 13, "T": [np.float32]}, True),
         ({"since": 13, "T": [np.float64]}, False),
     ],
@@ -35,6 +36,12 @@ def with_custom_operator(model, *arguments, **keywords):
 def test_a_custom_kernel_comes_first_where_version_and_types_match(definition, serves):
     [result] = open_session(chain("Neg"), registries=[overriding(**definition)]).run(None, FEEDS)
     np.testing.assert_array_equal(result, np.full_like(X, 7) if serves else -X)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, "float32", np.dtype("float32")])
+def test_a_type_constraint_must_be_a_list(dtype):
+    with pytest.raises(TypeError, match="a list of dtypes"):
+        overriding(since=13, T=dtype)
 
 
 def test_conflicting_registrations_fail_at_once():

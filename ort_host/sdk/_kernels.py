@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ort_host.errors import Fail, InvalidGraph
+from ort_host.graph.attributes import domain_name
 from ort_host.graph.caching import cached_property
 from ort_host.graph.ir import Node
 from ort_host.graph.schemas import OperatorSchema
@@ -88,7 +89,7 @@ class KernelRegistry:
     def __init__(self, provider_type: str, *, opsets: Mapping[str, int] | None = None) -> None:
         self.provider_type = provider_type
         self.schemas: list[OperatorSchema] = []
-        self._opsets = opsets or {}
+        self._opsets = {domain_name(domain): opset for domain, opset in (opsets or {}).items()}
         self._kernels: dict[tuple[str, str], list[KernelDef]] = {}
 
     def __iter__(self) -> Iterator[KernelDef]:
@@ -155,9 +156,8 @@ class KernelRegistry:
         type_constraints: Mapping[str, Collection[npt.DTypeLike]],
         *pinned: Collection[int],
     ) -> Callable[[_Function], _Function]:
-        constraints = {
-            name: frozenset(np.dtype(dtype) for dtype in dtypes) for name, dtypes in type_constraints.items()
-        }
+        constraints = {name: _read_dtypes(name, dtypes) for name, dtypes in type_constraints.items()}
+        domain = domain_name(domain)
         last = until or max(since, self._opsets.get(domain, since))
 
         def register(function: _Function) -> _Function:
@@ -169,6 +169,12 @@ class KernelRegistry:
             return function
 
         return register
+
+
+def _read_dtypes(parameter: str, dtypes: Collection[npt.DTypeLike]) -> frozenset[DType]:
+    if isinstance(dtypes, str | type | np.dtype):
+        raise TypeError(f"a type constraint is a list of dtypes, as in {parameter}=[np.float32], not {dtypes!r}")
+    return frozenset(np.dtype(dtype) for dtype in dtypes)
 
 
 def find_kernels(

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_host.engine.providers import ExecutionProviders, ProviderHooks
+from ort_host.engine.providers import ExecutionProviders
 from ort_host.sdk import CPU, Allocator, DataTransferManager
 from ort_host.sdk._transfers import COMPUTE_QUEUE, DOWNLOAD_QUEUE, UPLOAD_QUEUE
 from ort_host.session.logs import LOGGER
@@ -31,7 +31,7 @@ _SESSIONS_A_ROUND = 4
 
 def allocators(subject: Subject) -> None:
     """Tensors that are alive together share no memory, and each is given back with its last reference."""
-    hooks = _hooks(subject)
+    hooks = subject.hooks()
     if hooks.device != CPU and hooks.allocator_on(hooks.device) is None:
         raise AssertionError(f"it has no allocator for its device, {hooks.device}")
     if not hooks.allocators:
@@ -47,7 +47,7 @@ def allocators(subject: Subject) -> None:
 
 def copy_round_trips(subject: Subject) -> None:
     """Arrays of each type and shape come back from the device as they went, on every queue."""
-    hooks, random = _hooks(subject), Random(0)
+    hooks, random = subject.hooks(), Random(0)
     if hooks.device == CPU:
         raise Declined("it works in host memory, so nothing is copied")
     transfers = DataTransferManager([hooks])
@@ -97,12 +97,6 @@ def state_released(subject: Subject, cases: Sequence[Case]) -> None:
         _assert_flat(open_and_drop, _SESSIONS_A_ROUND, "session", in_use, python_bytes=2 << 10, process_bytes=1 << 20)
     finally:
         LOGGER.removeHandler(warnings)
-
-
-def _hooks(subject: Subject) -> ProviderHooks:
-    providers = ExecutionProviders()
-    providers.add(subject.create())
-    return providers.hooks[0]
 
 
 def _fill_and_read(allocator: Allocator, transfers: DataTransferManager) -> None:

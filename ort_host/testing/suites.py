@@ -19,7 +19,7 @@ import numpy as np
 from ort_host.engine.discovery import installed_providers
 from ort_host.errors import Fail, InvalidArgument
 from ort_host.sdk import CPU_PROVIDER, ExecutionProvider
-from ort_host.testing import memory_checks, run_checks
+from ort_host.testing import kernel_checks, memory_checks, run_checks
 from ort_host.testing.node_cases import KNOWN_MISSES, Case, load_node_cases
 from ort_host.testing.random_graphs import Sketch, random_graph
 from ort_host.testing.recipes import Unfit
@@ -68,6 +68,8 @@ def check_provider(
         kit = _Kit(worker, graphs, seed, tolerance, save_to)
         plans = [getattr(kit, suite)() for suite in SUITES if suite in suites]
         trials = [trial for plan in plans for name, trial in plan.items() if pattern.search(name)]
+        if match and not trials:
+            raise InvalidArgument(f"no case's name matches {match!r}")
         results = []
         for trial in trials:
             results.append(trial())
@@ -113,6 +115,7 @@ class _Kit:
 
     def contract(self) -> _Plan:
         checks: dict[Callable[..., None], Callable[[], Sequence[Case]] | None] = {
+            kernel_checks.valid_kernels: None,
             run_checks.valid_claims: self._small_graphs,
             memory_checks.allocators: None,
             memory_checks.copy_round_trips: None,

@@ -1,6 +1,7 @@
 """Puts one case to the provider under test. All of this runs in the worker."""
 
 import copy
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from ort_host import errors
 from ort_host.engine.assignments import AssignedNode
 from ort_host.engine.discovery import installed_providers
 from ort_host.engine.partitioner import CYCLIC_CLAIM
+from ort_host.engine.providers import ExecutionProviders, ProviderHooks
 from ort_host.engine.runtime import DISABLE_FALLBACK
 from ort_host.sdk import CPU_PROVIDER, ExecutionProvider, FusedNodeAndGraph, NodeComputeInfo, hookimpl
 from ort_host.sdk._random import set_seed
@@ -40,6 +42,24 @@ class Subject:
             raise errors.Fail(f"{self.provider} cannot be tested here: {installed.unavailable_reason}")
         return installed.create(self.options)
 
+    def hooks(self) -> ProviderHooks:
+        """A new provider, as a session sees it."""
+        providers = ExecutionProviders()
+        providers.add(self.create())
+        return providers.hooks[0]
+
+    def locate(self, error: BaseException) -> str:
+        """The last line of the provider's package that an error or its causes passed through, or ""."""
+        found = installed_providers()[self.provider].provider_class if isinstance(self.provider, str) else self.provider
+        package = found.__module__.partition(".")[0]
+        places = [
+            f"at {frame.f_code.co_filename}:{line}, in {frame.f_code.co_name}"
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_globals.get("__name__", "").partition(".")[0] == package
+        ]
+        deeper = self.locate(error.__cause__) if error.__cause__ else ""
+        return deeper or "".join(places[-1:])
+
 
 class Declined(Exception):
     def __init__(self, reason: str, *, partial: bool = False) -> None:
@@ -59,7 +79,9 @@ def judge(subject: Subject, suite: str, name: str, check: Callable[..., None], *
             reason = str(error).partition(f" {DISABLE_FALLBACK}")[0]
             return Result(suite=suite, name=name, outcome=Outcome.DECLINED, detail=reason, fell_back=True)
         detail = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
-        return Result(suite=suite, name=name, outcome=Outcome.WRONG, detail=detail)
+        return Result(
+            suite=suite, name=name, outcome=Outcome.WRONG, detail=f"{detail}\n{subject.locate(error)}".strip()
+        )
     return Result(suite=suite, name=name, outcome=Outcome.PASSED)
 
 
