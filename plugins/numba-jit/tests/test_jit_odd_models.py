@@ -21,8 +21,9 @@ X = np.float32([[1, -2, 3], [4, 5, -6]])
         (node("Mod", ["x", "x"], ["y"], fmod=2), {"x": X}),
         (node("GroupNormalization", ["x", "w", "w"], ["y"], num_groups=1), {"x": X[:0, :2], "w": X[0]}),
         (node("DynamicQuantizeMatMul", ["x"], ["y"], domain="com.microsoft"), {"x": X}),
+        (node("Split", ["x"], ["y", "z"], num_outputs=7), {"x": X}),
     ],
-    ids=["no bound", "three bounds", "fmod", "weights of an empty batch", "missing inputs"],
+    ids=["no bound", "three bounds", "fmod", "weights of an empty batch", "missing inputs", "num_outputs"],
 )
 def test_what_the_cpu_provider_refuses_is_refused_alike(wrong, feeds):
     model = make_model([wrong], feeds, dynamic=True)
@@ -30,6 +31,14 @@ def test_what_the_cpu_provider_refuses_is_refused_alike(wrong, feeds):
         run(model, feeds)
     with pytest.raises(expected.type):
         run(model, feeds, [JIT])
+
+
+@pytest.mark.parametrize("sizes", [{"K": 16, "N": 4}, {"K": -1, "N": 3}, {"K": 16}])
+def test_blocks_that_do_not_fit_their_attributes_are_refused_on_loading(sizes):
+    product = node("MatMulNBits", ["x", "b", "scales"], ["y"], domain="com.microsoft", block_size=16, **sizes)
+    model = make_model([product], {"x": X}, constants={"b": np.zeros((3, 1, 8), np.uint8), "scales": X[0]})
+    with pytest.raises(Error, match=r"B must have|'N' is missing"):
+        ort_host.InferenceSession(model)
 
 
 def test_any_number_but_zero_sets_a_flag():

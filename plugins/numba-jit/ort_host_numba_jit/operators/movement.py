@@ -7,7 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from ort_host.sdk import Array, Fail, normalize_axes, normalize_axis, reshaped, slice_span, split_sizes
+from ort_host.sdk import (
+    Array,
+    Fail,
+    GraphViewer,
+    Node,
+    normalize_axes,
+    normalize_axis,
+    reshaped,
+    slice_span,
+    split_sizes,
+)
 from ort_host_numba_jit.rules import lowers
 from ort_host_numba_jit.shape_arithmetic import Known, axes_of, slice_arguments
 from ort_host_numba_jit.tensors.sizes import Dim
@@ -82,7 +92,12 @@ def slice_(t: Trace, x: View, *bounds: Array | None) -> View:
     return x
 
 
-@lowers("Split", since=2, known=[1], only_views=True)
+def _counts_its_outputs(node: Node, graph: GraphViewer) -> str | None:
+    is_right = node.attributes.get("num_outputs", len(node.outputs)) == len(node.outputs)
+    return None if is_right else "num_outputs is not the number of its outputs"
+
+
+@lowers("Split", since=2, known=[1], check=_counts_its_outputs, only_views=True)
 def split_(
     t: Trace, x: View, given: Array | None = None, *, axis: int, split: Sequence[int] | None = None
 ) -> list[View]:

@@ -165,6 +165,9 @@ def _has_plain_blocks(node: Node, graph: GraphViewer) -> str | None:
     weights = graph.type_of(node.inputs[1])
     if block_size < 16 or block_size.bit_count() != 1 or weights.dtype != np.uint8 or 0 in (weights.shape or ()):
         return "its weights are not blocks of bytes"
+    codes = attributes["N"] * round_up(attributes["K"], block_size)
+    if 8 * math.prod(int(size or 0) for size in weights.shape or ()) != codes * attributes.get("bits", 4):
+        return "its weights do not fit K and N"
     return None
 
 
