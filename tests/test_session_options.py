@@ -2,6 +2,8 @@
 
 import json
 import queue
+import subprocess
+import sys
 import threading
 import time
 
@@ -256,6 +258,18 @@ def test_each_session_writes_a_bounded_profile_of_its_own_when_it_goes(tmp_path,
     del dropped
     assert sorted(len(json.loads(file.read_text())) for file in tmp_path.iterdir()) == [2, 3]
     assert "the profile is full" in caplog.text
+
+
+def test_a_session_that_is_alive_at_exit_leaves_its_profile(tmp_path):
+    onnx.save(PRODUCT, tmp_path / "model.onnx")
+    program = f"""if True:
+        import ctypes, ort_host
+        session = ort_host.InferenceSession("model.onnx", ort_host.SessionOptions(enable_profiling=True), ["{CPU}"])
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))  # As a native library may keep it.
+    """
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=60)
+    [profile] = tmp_path.glob("*.json")
+    assert "model_loading" in [event["name"] for event in json.loads(profile.read_text())]
 
 
 def test_a_profile_that_cannot_be_written_is_kept_for_another_try(tmp_path):

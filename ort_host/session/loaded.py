@@ -55,10 +55,10 @@ class LoadedModel:
     def __del__(self) -> None:
         # A weakref.finalize would keep the plugins alive, and through any that refers to it this session, for ever.
         if hasattr(self, "runtime"):
-            held = self._weight_bytes + self._peak_bytes()
+            is_large = not sys.is_finalizing() and self._weight_bytes + self._peak_bytes() >= _TRIMMED_FROM_BYTES
             self.runtime.close()
             vars(self).clear()
-            if held >= _TRIMMED_FROM_BYTES and not sys.is_finalizing():
+            if is_large:
                 _return_free_memory()
 
     def _read(self, source: ModelSource) -> Graph:

@@ -1,5 +1,7 @@
 """A model that is ready to run."""
 
+import atexit
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn, Self
@@ -53,6 +55,8 @@ class InferenceSession:
         self._loaded = LoadedModel(source, options._copy(), self._interpret(requests), trace)
         self._sess_options, self._requests, self._trace = options, requests, trace
         self._profiling_start_time_ns = trace.start_time_ns if trace else 0
+        if trace:
+            _profiled.add(self)
 
     def _interpret(self, requests: Sequence[Request]) -> Sequence[Request]:
         """The providers that the user's list stands for."""
@@ -183,6 +187,9 @@ class InferenceSession:
         self.close()
 
     def __del__(self) -> None:
+        self._leave_profile()
+
+    def _leave_profile(self) -> None:
         try:
             self.end_profiling()
         except Fail as error:
@@ -219,6 +226,16 @@ class InferenceSession:
     @property
     def _model_bytes(self) -> bytes | None:
         return self._open_model.origin.data
+
+
+_profiled: weakref.WeakSet[InferenceSession] = weakref.WeakSet()
+
+
+@atexit.register
+def _leave_profiles() -> None:
+    """Python does not promise to finalize a session that is still alive at exit."""
+    for session in list(_profiled):
+        session._leave_profile()
 
 
 def _closed() -> NoReturn:
