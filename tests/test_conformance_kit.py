@@ -140,7 +140,8 @@ class RareOperator(sdk.ExecutionProvider):
 
     def __init__(self, scale):
         self._kernels = sdk.KernelRegistry(self.type, opsets={"": 22})
-        self._kernels.op("Det", since=11)(lambda x: np.linalg.det(x) * np.float32(scale))
+        self._kernels.op("Acos", since=7)(lambda x: np.arccos(x) * np.float32(scale))
+        self._kernels.op("Acosh", since=9)(np.arccosh)
 
     def kernel_registry(self):
         return self._kernels
