@@ -93,6 +93,8 @@ class Program:
             if self._waited_for or self._observers or run.settings is not None:
                 return self._run_with_hooks(feeds, names, run, targets)
             return self._compute(feeds, names, targets)
+        except MemoryError as error:
+            raise Fail(f"the run's outputs do not fit in memory: {error}") from error
         finally:
             CURRENT_RUN.reset(token)
             self._runs.discard(run)

@@ -59,13 +59,20 @@ def patches(x: Array, geometry: Geometry, fill: Any = 0) -> Array:
 
 def tap_spans(window: Window, count: int, size: int) -> Iterator[tuple[int, slice, slice]]:
     """Each tap that reads more than padding, with those of `count` windows and `size` elements that it joins."""
-    for tap in range(window.kernel):
+    tap = 0
+    while tap < window.kernel:
         offset = tap * window.dilation - window.before
         first = max(0, -(offset // window.stride))
         last = min(count - 1, (size - 1 - offset) // window.stride)
         if first <= last:
             elements = slice(first * window.stride + offset, last * window.stride + offset + 1, window.stride)
             yield tap, slice(first, last + 1), elements
+            tap += 1
+        elif (entering := min(first, count) - 1) >= 0:
+            # A kernel may be almost all padding, so go straight to the tap at which the next window finds an element.
+            tap = -((entering * window.stride - window.before) // window.dilation)
+        else:
+            return
 
 
 def overlap_add(columns: Array, geometry: Geometry, image: Array) -> Array:

@@ -72,6 +72,9 @@ def _float_power(base: Array, exponent: Array) -> Array:
         if exponent.item() == 3:
             raised *= base
         return raised
+    if exponent.size == 1 and exponent.item() == 0.5:
+        # NumPy would take a square root, which is NaN at minus infinity.
+        return np.where(base == -np.inf, np.inf, np.power(base, exponent))
     return np.asarray(np.power(base, exponent))
 
 
