@@ -84,6 +84,8 @@ class GraphViewer:
     def select(self, objection: Callable[[Node], str | None]) -> list[Node]:
         """The nodes to which a function has no objection. The others are declined, with what it says as the reason."""
         objections = {node: objection(node) for node in self.nodes}
+        if any(isinstance(reason, bool) for reason in objections.values()):
+            raise TypeError("select takes a function that returns a reason to decline a node, or None, and not a bool")
         self._declined.update({node: reason for node, reason in objections.items() if reason})
         return [node for node, reason in objections.items() if not reason]
 
