@@ -40,7 +40,7 @@ def draw(report: Report, engines: Sequence[str]) -> str:
 
 
 def _speeds(report: Report, engines: Sequence[str]) -> Speeds:
-    """The headline's workloads, their mean for each engine that got them all right, and then the others."""
+    """The headline's workloads, then the others. Between them is the mean, if the first engine got them all right."""
     found: dict[str, dict[str, float]] = {record["workload"]: {} for record in report.records}
     for record in report.records:
         if record["agrees"]:
@@ -49,7 +49,8 @@ def _speeds(report: Report, engines: Sequence[str]) -> Speeds:
     if len(speeds) > 1:
         complete = [engine for engine in engines if all(engine in group for group in speeds.values())]
         means = {engine: statistics.geometric_mean(headline_speeds(report, engine)) for engine in complete}
-        speeds[MEAN] = means
+        if engines[0] in means:
+            speeds[MEAN] = means
     return speeds | found
 
 

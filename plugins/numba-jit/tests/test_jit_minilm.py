@@ -50,6 +50,15 @@ def test_it_agrees_on_the_cpu_provider_alone(path, oracle):
     assert relative_error(actual, oracle.run(None, feeds)[0]) < 1e-5
 
 
+def test_the_int8_model_is_one_partition_and_as_close_to_float32_as_onnxruntime_is(oracle):
+    """Flipped roundings make the two runtimes' own distance a matter of chance. This one is steady."""
+    quantized = WORKLOADS["minilm-int8-1x128"].model()
+    ours, theirs, feeds = ort_host.InferenceSession(quantized), onnxruntime_session(quantized), tokens(8, 64)
+    [exact] = oracle.run(None, feeds)
+    assert [part.ep_name for part in ours.get_provider_graph_assignment_info()] == [JIT]
+    assert relative_error(ours.run(None, feeds)[0], exact) < 1.1 * relative_error(theirs.run(None, feeds)[0], exact)
+
+
 def test_a_new_length_or_batch_lowers_nothing(session):
     session.run(None, tokens(2, 9))
     with lowered_steps() as programs:
