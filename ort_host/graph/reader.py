@@ -14,7 +14,7 @@ from ort_host.errors import Fail, InvalidGraph
 from ort_host.graph.attributes import as_text, decode_plain, domain_name
 from ort_host.graph.ir import Constants, Graph, Model, Node
 from ort_host.graph.limits import MAX_NESTING, too_deep
-from ort_host.graph.schemas import NEWEST_OPSETS
+from ort_host.graph.schemas import NEWEST_OPSETS, StandardSchema
 from ort_host.graph.tensors import TensorReader
 from ort_host.graph.types import Array, ValueType, type_from_proto
 from ort_host.graph.validation import validate
@@ -134,6 +134,9 @@ class GraphReader:
                 inner = replace(value.scope, names=value.scope.names.new_child(), depth=scope.depth + 1)
                 attributes[key] = self._graph(value.proto, inner)
         node = self._model.bind(node)
+        if isinstance(node.schema, StandardSchema) and len(inputs) < node.schema.input_counts.least <= len(proto.input):
+            # Loop's first two inputs may be omitted, but must keep their places.
+            node = replace(node, inputs=inputs + ("",) * (node.schema.input_counts.least - len(inputs)))
         validate(node)
         return [node]
 
