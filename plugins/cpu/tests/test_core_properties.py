@@ -4,10 +4,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy import int64 as i64
+from one_node import compute, one_node_model, same
 from onnx.reference import ReferenceEvaluator
 
 from graphs import onnxruntime_session, run
-from one_node import compute, one_node_model, same
 
 examples = settings(max_examples=60)
 flags = st.integers(0, 1)

@@ -7,10 +7,10 @@ import pytest
 from numpy import float32 as f32
 from numpy import inf, nan
 from numpy import int64 as i64
+from one_node import compute, same
 from onnx import TensorProto, defs
 from scipy import special
 
-from one_node import compute, same
 from ort_host.errors import Fail, InvalidArgument
 
 UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Cos Cosh Elu Erf Exp Expm1 Floor Gelu HardSigmoid HardSwish

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from numpy import float32 as f32
 from numpy import int64 as i64
+from one_node import same
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 import ort_host
 from graphs import CPU, declare, make_model, node
-from one_node import same
 from ort_host import GraphOptimizationLevel as Level
 
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 from numpy import float32 as f32
+from one_node import compute, one_node_model, same
 from onnx import TensorProto
 
 import ort_host
 from graphs import CPU
-from one_node import compute, one_node_model, same
 from ort_host.sdk._random import set_seed
 
 MANY = np.zeros(20_000, f32)
