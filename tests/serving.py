@@ -1,7 +1,10 @@
 """A model that the default providers share between them, with its right answers."""
 
 import numpy as np
-from numpy.random import default_rng  # Now, because a child would hang if it was forked during this import.
+
+# NumPy imports these on first use, and a child that was forked during such an import would hang.
+from numpy.random import default_rng
+from numpy.testing import assert_allclose
 
 import ort_host
 from graphs import CPU, JIT, make_model, node, operators_on
@@ -35,5 +38,5 @@ def open_mixed(source=None, threads=2):
 
 def check(session, count=5, seed=0):
     y, determinant = session.run(None, feeds(count))
-    np.testing.assert_allclose(y, np.tanh(np.einsum("ik,kj->ij", rows(count), weights(seed))), atol=1e-5)
-    np.testing.assert_allclose(determinant, 2 * count, rtol=1e-6)
+    assert_allclose(y, np.tanh(np.einsum("ik,kj->ij", rows(count), weights(seed))), atol=1e-5)
+    assert_allclose(determinant, 2 * count, rtol=1e-6)
