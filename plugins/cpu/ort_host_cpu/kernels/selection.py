@@ -6,7 +6,7 @@ import numpy as np
 
 from ort_host.sdk import Array, InvalidArgument, normalize_axis
 from ort_host_cpu.operands import check_indices, scalar, zero_of
-from ort_host_cpu.pacing import allocate, dense, in_slices, taken, tiles, uncut
+from ort_host_cpu.pacing import allocate, dense, in_slices, is_brief, taken, tiles, uncut
 from ort_host_cpu.precision import is_integer, widen
 from ort_host_cpu.registry import kernels
 
@@ -16,9 +16,12 @@ _SORTING_COST = 4
 
 @kernels.op("NonZero", since=9)
 def non_zero(x: Array) -> Array:
-    marks = in_slices(lambda piece: np.asarray(piece != zero_of(x)), x)
+    marks = x if x.dtype == bool else in_slices(lambda piece: np.asarray(piece != zero_of(x)), x)
     if not x.ndim:
         return np.empty((0, int(marks)), np.int64)
+    if is_brief(x.size):
+        [found] = marks.ravel().nonzero()
+        return np.asarray(found[None] if x.ndim == 1 else np.unravel_index(found, x.shape), np.int64)
     flat, done = dense(marks).ravel(), 0
     y = allocate((x.ndim, int(np.count_nonzero(flat))), np.int64)
     for [span] in tiles(flat.shape):

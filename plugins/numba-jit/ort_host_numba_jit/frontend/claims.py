@@ -14,6 +14,7 @@ from ort_host.sdk import (
     make_compute_capability,
 )
 from ort_host_numba_jit.frontend import operators, shape_arithmetic  # noqa: F401 - `operators` registers the rules
+from ort_host_numba_jit.frontend.operators.bags import find_bags
 from ort_host_numba_jit.frontend.rules import bodies, find_rule
 from ort_host_numba_jit.frontend.user_operators import adopt_custom_kernels
 from ort_host_numba_jit.ir.types import HALVES
@@ -110,7 +111,7 @@ class Survey:
         return len(found.shape) == 1 and isinstance(found.shape[0], int) and found.shape[0] <= 8
 
     def _refuse_bodies(self, graph: GraphViewer, node: Node) -> str | None:
-        for body in bodies(graph, node):
+        for body in _lowered_bodies(graph, node):
             self._visit(body)
             if any(inner in self.declined and body.assigned_provider(inner) for inner in body.nodes):
                 return (
@@ -128,8 +129,13 @@ def _takes_whole(graph: GraphViewer, node: Node) -> bool:
     """Whether a control-flow node will join a partition, so that its bodies should be left as they are."""
     if not graph.is_free(node) or _refuse(graph, node):
         return False
-    surveys = (Survey(body, is_claimed=False) for body in bodies(graph, node))
+    surveys = (Survey(body, is_claimed=False) for body in _lowered_bodies(graph, node))
     return not any(survey.declined or survey.known_inputs for survey in surveys)
+
+
+def _lowered_bodies(graph: GraphViewer, node: Node) -> list[GraphViewer]:
+    """Those that are lowered node by node."""
+    return [body for body in bodies(graph, node) if not (node.op_type == "Loop" and find_bags(body))]
 
 
 def _reads_shape(node: Node) -> bool:

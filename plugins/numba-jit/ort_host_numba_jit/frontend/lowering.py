@@ -184,7 +184,7 @@ class _Lowering:
             raise Unsupported(reason)
         if "body" in node.subgraphs:
             body = graph.subgraph(node, "body")
-            inputs.insert(0, Body(body, partial(self._lower_body, body)))
+            inputs.insert(0, Body(body, partial(self._lower_body, body), partial(self._view, body)))
         results = rule.function(self._tracer, *inputs, **rule.attributes(node))
         if node.op_type == "Range" and not node.domain:
             results = self._tracer.cast(results, self._known[node.inputs[0]].dtype)

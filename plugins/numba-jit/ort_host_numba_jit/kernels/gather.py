@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ort_host_numba_jit.ir.arithmetic import is_fixed, product
-from ort_host_numba_jit.ir.steps import Gather, Lookup, Scatter
+from ort_host_numba_jit.ir.arithmetic import is_fixed, product, round_up
+from ort_host_numba_jit.ir.steps import Gather, Lookup, PoolBags, Scatter
+from ort_host_numba_jit.ir.types import identity_of
 from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.kernel import emits
 from ort_host_numba_jit.kernels.loops import Strip, strip_mine, write_row
@@ -65,6 +66,35 @@ class ScatterKernel:
                 strip.store(row, update, stride)
 
             strip_mine(k, 0, self.columns, write, None if is_whole and is_fixed(stride, 1) else 1)
+
+
+@emits(PoolBags)
+class PoolBagsKernel:
+    """A unit is a bag."""
+
+    def __init__(self, step: PoolBags, a: Arguments) -> None:
+        bags, columns = step.result.out.shape
+        a.divide([bags], (step.indices.size + bags) * (columns // 4 + 20))
+        self.columns, self.sink, self.operation = a.row_length(columns), a.sink(step.result), step.operation
+        self.table, self.starts, self.ends = map(a.tensor, (step.table, step.starts, step.ends))
+        self.lookups = _lookups([Lookup(step.indices.insert(1), step.table.shape[0], step.table.strides[0])], a)
+        self.factors = step.factors and a.tensor(step.factors)
+        self.pooled = a.local(step.table.dtype, round_up(columns, a.target.lanes))
+
+    def emit(self, k: Builder, unit: Sequence[Index]) -> None:
+        identity = k.constant(identity_of(self.operation, self.table.dtype), self.table.dtype)
+        strip_mine(k, 0, self.columns, lambda strip: strip.whole.store(self.pooled, identity))
+        with k.loop(self.starts.at(unit).load(), self.ends.at(unit).load()) as place:
+            row = self.table.start + _offsets(self.lookups, [place], Strip(k, 0, 1))
+            factor = self.factors and self.factors.at([place]).load()
+
+            def pool(strip: Strip) -> None:
+                term = strip.load(row, self.table.strides[-1])
+                term = term if factor is None else term * factor
+                strip.whole.store(self.pooled, OPERATIONS[self.operation](k, strip.whole.load(self.pooled), term))
+
+            strip_mine(k, 0, self.columns, pool)
+        write_row(k, self.sink, unit, 0, self.columns, lambda strip: strip.whole.load(self.pooled))
 
 
 def _lookups(lookups: Sequence[Lookup], a: Arguments) -> _Lookups:

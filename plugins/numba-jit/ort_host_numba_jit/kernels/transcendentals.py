@@ -38,9 +38,9 @@ def _by_type(name: str, wide: _Function) -> _Function:
     return lambda k, x: (wide if x.dtype == np.float64 else narrow)(k, x)
 
 
-_IN_C = ("log1p", "erf", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+_IN_C = ("log1p", "erf", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
 _WIDE = {**{name: _from_c(name) for name in _IN_C}, "sigmoid": _sigmoid, "softplus": _softplus, "gelu": _gelu}
 TRANSCENDENTALS: dict[str, _Function] = {
-    **{name: getattr(vector_math, name) for name in ("exp", "expm1", "log", "tanh")},
+    **{name: getattr(vector_math, name) for name in vector_math.TAKE_FLOAT64},
     **{name: _by_type(name, wide) for name, wide in _WIDE.items()},
 }

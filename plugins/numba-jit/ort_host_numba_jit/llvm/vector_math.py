@@ -1,4 +1,4 @@
-"""Transcendental functions of float32, in any number of lanes. `exp`, `expm1`, `log` and `tanh` take float64 too.
+"""Transcendental functions of float32, in any number of lanes. Those in `TAKE_FLOAT64` do that too.
 
 Each treats NaN and the infinities as its formula does. The coefficients are minimax fits, lowest power first.
 """
@@ -10,6 +10,8 @@ import numpy as np
 
 from ort_host_numba_jit.llvm.builder import Builder
 from ort_host_numba_jit.llvm.values import Value
+
+TAKE_FLOAT64 = "exp", "expm1", "log", "tanh", "sin", "cos"
 
 # 2 exp(r) for |r| <= ln(2) / 2, and 2 ** (r + 1) for |r| <= 1 / 2
 _TWICE_EXP = (2, 1.99999941, 0.999982923, 0.333352801, 0.0837967783, 0.0165804586)
@@ -31,6 +33,7 @@ _SIN = (1, -0.166666596, 0.00833306625, -0.00019809603, 2.60578079e-06)
 # Taylor's series of atan(x) / x for |x| <= √2 - 1, and of sinh(x) / x for |x| <= 1.
 _ATAN = tuple((-1) ** n / (2 * n + 1) for n in range(9))
 _SINH = tuple(1 / math.factorial(2 * n + 1) for n in range(6))
+_WIDE_SIN = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(1, 11))  # (sin(x) - x) / x³ for |x| <= π / 2
 # Likewise (exp(r) - 1 - r) / r² for |r| <= ln(2) / 2, in powers of r.
 _WIDE_EXP = tuple(1 / math.factorial(n) for n in range(2, 14))
 
@@ -39,8 +42,7 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _WIDE_LN2_HIGH = round(math.log(2) * 2**32) / 2**32
 _WIDE_LN2_LOW = math.log(2) - _WIDE_LN2_HIGH + 2.3190468138462996e-17  # the last is what float64 drops of ln(2)
-_PI_HIGH = round(math.pi * 2**28) / 2**28
-_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what float64 drops of π
+_PI_PARTS = [*map(float.fromhex, ["0x3.243F6A8", "0x8.85A308Dp-32", "0x3.13198A2p-64", "0xE.03707344A4093p-96"])]
 _LARGEST_REDUCED_ANGLE = 2.0**20
 
 EXP_UNDERFLOW = -87.5
@@ -271,10 +273,16 @@ def _wave(k: Builder, x: Value, name: str, phase: float) -> Value:
     with k.when((abs(x) > _LARGEST_REDUCED_ANGLE).any()):
         result.value = k.math(name, x)
     with k.otherwise():
-        wide = x.astype(np.float64)
-        half_turns = k.rint(k.fma(wide, 1 / math.pi, phase))
-        multiple = half_turns - phase
-        angle = k.fma(multiple, -_PI_LOW, k.fma(multiple, -_PI_HIGH, wide)).astype(np.float32)
-        sine = k.clip(angle * _polynomial(k, angle * angle, _SIN), -1, 1)
+        angle = x.astype(np.float64)
+        half_turns = k.rint(k.fma(angle, 1 / math.pi, phase))
+        for part in _PI_PARTS[: 4 if x.dtype == np.float64 else 3]:
+            angle = k.fma(half_turns - phase, -part, angle)
+        angle = angle.astype(x.dtype)
+        square = angle * angle
+        if x.dtype == np.float64:
+            sine = k.math("copysign", k.fma(angle * square, _polynomial(k, square, _WIDE_SIN), angle), angle)
+        else:
+            sine = angle * _polynomial(k, square, _SIN)
+        sine = k.clip(sine, -1, 1)
         result.value = k.where((half_turns.astype(np.int32) & 1) == 0, sine, -sine)
     return result.value

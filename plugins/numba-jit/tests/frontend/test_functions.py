@@ -29,10 +29,13 @@ def test_a_function_is_within_6_ulp_over_the_whole_range(op_type):
     np.testing.assert_array_max_ulp(actual[is_finite], expected[is_finite], 6)
 
 
-@pytest.mark.parametrize(("op_type", "function"), [("Exp", np.exp), ("Tanh", np.tanh)])
+@pytest.mark.parametrize(
+    ("op_type", "function"), [("Exp", np.exp), ("Tanh", np.tanh), ("Sin", np.sin), ("Cos", np.cos)]
+)
 def test_vector_code_for_float64_is_within_4_ulp(op_type, function):
     anywhere = rng.integers(0, 2**64, 9999, np.uint64).view(np.float64)
     x = np.concatenate([anywhere, rng.uniform(-750, 750, 99_999), floats(99_999, dtype=np.float64), SPECIAL])
+    x = np.concatenate([np.arange(700_000) * (np.pi / 2), x])
     [actual] = jit_session(make_model([node(op_type, ["x"], ["y"])], {"x": x})).run(None, {"x": x})
     with np.errstate(all="ignore"):
         expected = function(x)

@@ -33,6 +33,13 @@ SUMS = onnx.parser.parse_graph("""sums (float[32] old, float[1, 32] term) => (fl
     mean = ReduceMean<keepdims = 0>(term)
     new = Add(old, mean)
 }""")
+BAG = onnx.parser.parse_graph("""bag (int64 turn, bool go) => (bool go, float[16] pooled) <int64[1] first = {0}> {
+    start = Gather(owners, turn)  from = Unsqueeze(start, first)
+    end = Gather(length_64, turn)  to = Unsqueeze(end, first)
+    chosen = Slice(owners, from, to, first)
+    found = Gather(samples, chosen)
+    pooled = ReduceSum<keepdims = 0>(found, first)
+}""")
 
 
 def floats(*shape):
@@ -88,8 +95,10 @@ NODES = [
     node("NonMaxSuppression", ["boxes", "box_scores", "length_64", "step"], ["survivors"]),
     node("ScatterElements", ["rows", "ranks", "best"], ["scattered"], axis=2, reduction="add"),
     node("Resize", ["image", "", "", "length_64"], ["resized"], axes=[2], mode="linear"),
+    node("RoiAlign", ["photo", "regions", "owners"], ["aligned"], output_height=2, output_width=3),
     node("STFT", ["samples", "one", "", "seven"], ["spectra"]),
     node("Scan", ["row", "gates"], ["scanned"], num_scan_inputs=1, scan_input_axes=[1], body=SUMS),
+    node("Loop", ["one", ""], ["bags"], body=BAG),
     node("Doubled", ["rows"], ["twice"], domain="example"),
 ]
 FEEDS = {
@@ -100,6 +109,9 @@ FEEDS = {
     "past": floats(1, 2, 6, 16),
     "routes": floats(9, 3),
     "boxes": floats(1, 21, 4),
+    "photo": floats(2, 19, 5, 6),
+    "regions": np.float32([[0, 1, 4, 5], [-2, 0, 3, 7]]),
+    "owners": np.int64([1, 0]),
     "box_scores": floats(1, 2, 21),
     "lengths": np.int32([6]),
     "length": np.int32([7]),

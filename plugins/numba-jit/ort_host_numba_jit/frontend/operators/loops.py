@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ort_host.sdk import Array, GraphViewer, InvalidArgument, Node, ValueType, normalize_axis
+from ort_host_numba_jit.frontend.operators.bags import find_bags, pool_bags
 from ort_host_numba_jit.frontend.operators.gathers import gather
 from ort_host_numba_jit.frontend.operators.orders import directed
 from ort_host_numba_jit.frontend.operators.scatters import scatter
@@ -30,6 +31,8 @@ class Body:
 
     graph: GraphViewer
     lower: Callable[[Sequence[View]], list[View]]
+    read: Callable[[str], View]
+    """Gives a constant, or a value from outside."""
 
 
 def _check(node: Node, graph: GraphViewer) -> str | None:
@@ -100,6 +103,8 @@ def loop(t: Tracer, body: Body, limit: Array | None = None, condition: View | No
     trips, first = _ENDLESS if limit is None else limit.item(), t.reshape(condition or _TRUE, condition_shape)
     if trips < 1:
         return [*state, *_without_rows(t, body.graph, 1 + len(state))]
+    if bags := find_bags(body.graph):
+        return [pool_bags(t, bags, body.read, trips)]
     return _repeat(t, trips, [first, *state], turn, has_condition=True)[1:]
 
 

@@ -13,7 +13,7 @@ from ort_host_numba_jit.frontend.operators.generators import positions
 from ort_host_numba_jit.frontend.operators.images import empty_image, with_channels_last
 from ort_host_numba_jit.frontend.operators.padding import padded
 from ort_host_numba_jit.frontend.operators.reductions import reduce, wide
-from ort_host_numba_jit.frontend.rules import FLOATS, NUMBERS, lowers
+from ort_host_numba_jit.frontend.rules import FLOAT32, FLOATS, NUMBERS, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer, check_size, layout_of
 from ort_host_numba_jit.ir.arithmetic import is_fixed, product
 from ort_host_numba_jit.ir.formulas import Number, Result
@@ -23,6 +23,7 @@ from ort_host_numba_jit.ir.types import identity_of
 from ort_host_numba_jit.ir.views import View, constant_view
 
 _MOST_SHIFTS = 12
+_GREATEST_POWER = 6
 _MOST_INDEXED_TAPS = 64
 _ROW_BY_ROW_FROM = 1 << 17  # A large image is first pooled along its rows, which threads can share.
 
@@ -109,6 +110,21 @@ def average_pool(t: Tracer, x: View, *, kernel_shape: Sequence[int], count_inclu
         return t.apply("divide", sums, math.prod(kernel_shape))
     counts = slide(t, constant_view(np.ones((), x.dtype)).broadcast([1, 1, *sizes]), geometry)
     return t.apply("divide", sums, t.apply("maximum", counts, 1))
+
+
+def _has_small_power(node: Node, graph: GraphViewer) -> str | None:
+    """float64 holds such powers of any float32."""
+    return None if 0 < node.attributes["p"] <= _GREATEST_POWER else f"it takes powers of up to {_GREATEST_POWER}"
+
+
+@lowers("LpPool", "GlobalLpPool", dtypes=FLOAT32, check=_has_small_power)
+def lp_pool(t: Tracer, x: View, *, p: float, kernel_shape: Sequence[int] = ()) -> View:
+    powers = t.apply("power", t.apply("abs", wide(t, x)), p)
+    if t.node.op_type == "LpPool":
+        sums = slide(t, powers, windows(x.shape[2:], kernel_shape, t.node.attributes))
+    else:
+        sums = pool_globally("add", t, powers)
+    return t.cast(t.apply("sqrt", sums) if p == 2 else t.apply("power", sums, 1 / p), x.dtype)
 
 
 @lowers("GlobalAveragePool", dtypes=FLOATS)

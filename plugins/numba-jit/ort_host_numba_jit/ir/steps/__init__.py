@@ -14,7 +14,7 @@ from ort_host_numba_jit.ir.steps.maps import (
     WriteSizes,
 )
 from ort_host_numba_jit.ir.steps.orders import Accumulate, Suppress, TopK
-from ort_host_numba_jit.ir.steps.places import Blend, Scatter
+from ort_host_numba_jit.ir.steps.places import AlignRegions, Blend, PoolBags, Scatter
 from ort_host_numba_jit.ir.steps.products import (
     BlockProduct,
     Blocks,
@@ -36,6 +36,7 @@ from ort_host_numba_jit.ir.steps.windows import ByPatches, IntegerWinograd, Sten
 
 __all__ = [
     "Accumulate",
+    "AlignRegions",
     "Append",
     "Attention",
     "Barrier",
@@ -67,6 +68,7 @@ __all__ = [
     "Map",
     "Normalize",
     "Origin",
+    "PoolBags",
     "Product",
     "QuantizeBlocks",
     "ReadingStep",

@@ -46,3 +46,42 @@ class Blend(FusingStep):
     @property
     def operands(self) -> list[View]:
         return [self.data, self.places, self.weights, self.drops_zeros]
+
+
+@dataclass(frozen=True, eq=False)
+class AlignRegions(FusingStep):
+    """Pools bilinear samples in each bin of each region. A sample outside the image is 0.
+
+    The result is [regions, rows, columns, channels], and `images` [batch, height, width, channels] is not empty.
+    `corners` is [regions, 4], with the left, top, width and height of each, and `owners` has their images.
+    A bin has `samples` along each axis, or if that is 0 one for each pixel.
+    """
+
+    images: View
+    corners: View
+    owners: View
+    samples: int
+    takes_peak: bool
+
+    @property
+    def operands(self) -> list[View]:
+        return [self.images, self.corners, self.owners]
+
+
+@dataclass(frozen=True, eq=False)
+class PoolBags(FusingStep):
+    """Each row of the result combines those rows of `table` that a slice of `indices` names, each times its factor.
+
+    `starts` and `ends` have the bounds of the slices, which lie within `indices`.
+    """
+
+    table: View
+    indices: View
+    starts: View
+    ends: View
+    factors: View | None
+    operation: str
+
+    @property
+    def operands(self) -> list[View]:
+        return [self.table, self.indices, self.starts, self.ends, *filter(None, [self.factors])]
