@@ -78,7 +78,7 @@ class PoolBagsKernel:
         self.columns, self.sink, self.operation = a.row_length(columns), a.sink(step.result), step.operation
         self.table, self.starts, self.ends = map(a.tensor, (step.table, step.starts, step.ends))
         self.lookups = _lookups([Lookup(step.indices.insert(1), step.table.shape[0], step.table.strides[0])], a)
-        self.factors = step.factors and a.tensor(step.factors)
+        self.factors = a.tensor(step.factors) if step.factors else None
         self.pooled = a.local(step.table.dtype, round_up(columns, a.target.lanes))
 
     def emit(self, k: Builder, unit: Sequence[Index]) -> None:
@@ -86,7 +86,7 @@ class PoolBagsKernel:
         strip_mine(k, 0, self.columns, lambda strip: strip.whole.store(self.pooled, identity))
         with k.loop(self.starts.at(unit).load(), self.ends.at(unit).load()) as place:
             row = self.table.start + _offsets(self.lookups, [place], Strip(k, 0, 1))
-            factor = self.factors and self.factors.at([place]).load()
+            factor = self.factors.at([place]).load() if self.factors else None
 
             def pool(strip: Strip) -> None:
                 term = strip.load(row, self.table.strides[-1])

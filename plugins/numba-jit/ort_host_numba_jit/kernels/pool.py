@@ -1,6 +1,8 @@
 """The native code of the thread pool: a driver that walks a table of steps, and the workers that help it.
 
-The threads meet on a board that outlives every run. For a step, the driver gives each thread a share: a range of tasks
+A run takes the first crew of workers that is free, and uses no more of it than its even part of the cores.
+
+A crew meets on a board that outlives every run. For a step, the driver gives each thread a share: a range of tasks
 with all that is needed to call them. Any thread may claim a task of any share by counting that share's ticket down.
 A step cannot end before a claimed task is reported, and a worker reads nothing but tickets until it has claimed one.
 So no worker can touch a run that has ended, and no run waits for a worker that holds no task.
@@ -11,6 +13,7 @@ Arm may reorder plain accesses, so each is ordered by an atomic one:
 - A worker adds to FINISHED after its tasks and their status. The driver reads that before it writes another share.
 - One driver clears BUSY after its last write to the board, and the next sets it before its first read.
 - A worker sets ASLEEP and then reads its ticket, and the driver does the reverse. Only this needs fences.
+- A board is linked to the others after its threads have started, and a stale count of them is only too low.
 - A worker's lock is on the board before its thread starts, and the driver reads it only after it has seen ASLEEP.
 """
 
@@ -18,12 +21,26 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ort_host_numba_jit.kernels.indices import quotient
 from ort_host_numba_jit.llvm.atomics import SPINS_PER_YIELD, Atomic, relax
 from ort_host_numba_jit.llvm.builder import Builder
 from ort_host_numba_jit.llvm.memory import Pointer
 from ort_host_numba_jit.llvm.system_calls import now, roughly_now
 from ort_host_numba_jit.llvm.values import INT64, Value
-from ort_host_numba_jit.runtime.abi import BUSY, CALL_WORDS, FINISHED, LINE_WORDS, SHARES, STATUS, Share
+from ort_host_numba_jit.runtime.abi import (
+    BUSY,
+    CALL_WORDS,
+    CORES,
+    FINISHED,
+    LINE_WORDS,
+    NEXT_BOARD,
+    RUNS,
+    SHARES,
+    STATUS,
+    THREADS,
+    Share,
+    Status,
+)
 
 # A ticket holds the number of unclaimed tasks and, above that, how many threads take part in the step.
 _THREADS_SHIFT = 48
@@ -40,9 +57,9 @@ _SLICE_NANOSECONDS = 100_000_000
 class Driver:
     """Runs the steps of a table from the one in `task`.
 
-    Its `args` are a word for the result, then the table, the board, the bytes of `local` for each thread and the number
-    of threads. It returns 0 when all is done. Otherwise it returns 1 + the step at which it stopped, and the result is
-    that step's status, or 0 if the step has yet to run because Python should have a turn.
+    Its `args` are a word for the result, then the table, the first board, the bytes of `local` for each thread and the
+    number of threads. It returns 0 when all is done. Otherwise it returns 1 + the step at which it stopped, and the
+    result is that step's status, or 0 if the step has yet to run because Python should have a turn.
 
     A step without a kernel is a loop. In place of tasks and args it has the number of its calls and the word at which
     they start. Those are made over and over, until one returns a status.
@@ -68,22 +85,48 @@ class Worker:
 class _Run:
     def __init__(self, k: Builder) -> None:
         self.k = k
-        _, table, board, self.local_bytes, self.threads = (k.size() for _ in range(5))
+        _, table, self.first_board, self.local_bytes, self.threads = (k.size() for _ in range(5))
         self.table = k.pointer_at(table, INT64)
-        self.board = _Board(k, k.pointer_at(board, INT64))
-        self.has_board = k.variable(False)
+        self.own_board = k.variable(0)
         self.status = k.variable(0)
 
     def emit(self) -> None:
         k = self.k
         deadline = roughly_now(k) + _SLICE_NANOSECONDS
+        self._count_run(1)
         with k.loop(k.task, self.table[0]) as step:
-            self._step_or_loop(1 + CALL_WORDS * step)
+            header = 1 + CALL_WORDS * step
+            with k.when((self.table[header + 1] > 1) & (self.own_board.value == 0)), k.when(self._fair_threads() > 1):
+                self._take_board()
+            self._step_or_loop(header)
             with k.when(self.status.value != 0):
                 self._stop(step)
             with k.when(roughly_now(k) > deadline):
                 self._stop(step + 1)
-        self._release_board()
+        self._leave()
+
+    def _count_run(self, change: int) -> None:
+        with self.k.when(self.first_board != 0):
+            self._board(self.first_board).runs.add(change)
+
+    def _fair_threads(self) -> Value:
+        k, threads = self.k, self.k.variable(self.threads)
+        with k.when(self.threads > 1):
+            first = self._board(self.first_board)
+            threads.value = k.minimum(self.threads, quotient(first.cores.load(), first.runs.load()))
+        return threads.value
+
+    def _take_board(self) -> None:
+        k, address = self.k, self.k.variable(self.first_board)
+        with k.loop_while(lambda: (address.value != 0) & (self.own_board.value == 0)):
+            board = self._board(address.value)
+            with k.when(board.busy.load() == 0), k.when(board.busy.replace(0, 1)):
+                self.own_board.value = address.value
+            address.value = board.next.load()
+        self.status.value = k.where(self.own_board.value == 0, Status.NO_CREW, 0)
+
+    def _board(self, address: Value) -> "_Board":
+        return _Board(self.k, self.k.pointer_at(address, INT64))
 
     def _step_or_loop(self, header: Value) -> None:
         k = self.k
@@ -100,19 +143,19 @@ class _Run:
 
     def _step(self, function: Value, tasks: Value, args: Pointer) -> None:
         k = self.k
-        threads = k.minimum(self.threads, tasks)
-        with k.when((threads > 1) & ~self.has_board.value), k.when(self.board.busy.load() == 0):
-            self.has_board.value = self.board.busy.replace(0, 1)
-        with k.when((threads > 1) & self.has_board.value):
-            self._step_together(function, tasks, args, threads)
+        board, threads = self._board(self.own_board.value), k.variable(1)
+        with k.when((tasks > 1) & (self.own_board.value != 0)):
+            threads.value = k.minimum(k.minimum(self._fair_threads(), tasks), board.threads.load())
+        with k.when(threads.value > 1):
+            self._step_together(board, function, tasks, args, threads.value)
         with k.otherwise():
             task = k.variable(0)
             with k.loop_while(lambda: (task.value < tasks) & (self.status.value == 0)):
                 self.status.value = _call(k, function, args.address(), k.bases.address(), task.value, self._local())
                 task.value += 1
 
-    def _step_together(self, function: Value, tasks: Value, args: Pointer, threads: Value) -> None:
-        k, board = self.k, self.board
+    def _step_together(self, board: "_Board", function: Value, tasks: Value, args: Pointer, threads: Value) -> None:
+        k = self.k
         goal = board.finished.load() + tasks
         with k.loop(threads) as thread:
             share = board.share(thread)
@@ -132,24 +175,25 @@ class _Run:
         return self.k.local(np.uint8).address()
 
     def _stop(self, step: Value) -> None:
-        self._release_board()
+        self._leave()
         self.k.args[0] = self.status.value
         self.k.fail(step + 1)
 
-    def _release_board(self) -> None:
-        with self.k.when(self.has_board.value):
+    def _leave(self) -> None:
+        board = self._board(self.own_board.value)
+        with self.k.when(self.own_board.value != 0):
             with self.k.when(self.status.value != 0):
-                self.board.status.store(0)
-            self.board.busy.store(0)
+                board.status.store(0)
+            board.busy.store(0)
+        self._count_run(-1)
 
 
 class _Board:
     def __init__(self, k: Builder, words: Pointer) -> None:
         self.k = k
         self.words = words
-        self.busy = Atomic(words + BUSY)
-        self.finished = Atomic(words + FINISHED)
-        self.status = Atomic(words + STATUS)
+        self.busy, self.finished, self.status = (Atomic(words + word) for word in (BUSY, FINISHED, STATUS))
+        self.runs, self.cores, self.threads, self.next = (Atomic(words + w) for w in (RUNS, CORES, THREADS, NEXT_BOARD))
 
     def share(self, thread: Value) -> Pointer:
         return self.words + (SHARES + thread * LINE_WORDS)

@@ -32,6 +32,8 @@ class Status(IntEnum):
     NOT_FINITE = 4
     """The code is only right for finite numbers, and has met another. The next provider takes the call."""
     STOPPED = 6
+    NO_CREW = 8
+    """Only from the driver, before a step: there are idle cores, but other runs have all the crews."""
 
 
 MAX_THREADS = 1024
@@ -39,8 +41,10 @@ MAX_THREADS = 1024
 LINE_WORDS = 16
 """Words that different threads write are kept 128 bytes apart, since processors fetch cache lines in pairs."""
 
-# The board on which the threads meet is a line for each of these words, and then a line for each thread's share.
-BUSY, FINISHED, STATUS, SHARES = (line * LINE_WORDS for line in range(4))
+# The board on which a crew of threads meets is a line for each of these words, and then a line for each thread's share.
+BUSY, FINISHED, STATUS, RUNS, THREADS, SHARES = (line * LINE_WORDS for line in range(6))
+# THREADS counts the caller too. Only the first board has the RUNS that are under way, and the CORES that they share.
+NEXT_BOARD, CORES = THREADS + 1, THREADS + 2
 BOARD_WORDS = SHARES + MAX_THREADS * LINE_WORDS
 
 

@@ -4,10 +4,21 @@ import ctypes
 import os
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from ort_host.sdk import Array, is_interruption
-from ort_host_numba_jit.runtime.abi import BOARD_WORDS, LINE_WORDS, MAX_THREADS, SHARES, Share
+from ort_host.sdk import Array, default_thread_count, is_interruption
+from ort_host_numba_jit.runtime.abi import (
+    BOARD_WORDS,
+    CORES,
+    LINE_WORDS,
+    MAX_THREADS,
+    NEXT_BOARD,
+    SHARES,
+    THREADS,
+    Share,
+    Status,
+)
 from ort_host_numba_jit.runtime.executable import Code
 from ort_host_numba_jit.runtime.loader import LoadedCode
 
@@ -66,8 +77,8 @@ def run(
     Nothing writes to the table. Each of `bases` is an address or a contiguous array. `local` is the address of
     `threads` aligned blocks of `local_bytes` each.
 
-    The caller works too, and works alone while another run has the workers. About every 100 ms, between two calls,
-    signal handlers run and `check` is called; either may raise to abandon the run.
+    The caller works too. About every 100 ms, between two calls, signal handlers run and `check` is called; either may
+    raise to abandon the run.
     """
     if threads > _workers.threads:
         threads = _workers.grow(threads)
@@ -75,7 +86,9 @@ def run(
     while report := _functions.enter(table, _workers.board, local_bytes, threads, local, call, bases):
         status, stopped = struct.unpack("qq", report)
         call = stopped - 1
-        if status:
+        if status == Status.NO_CREW:
+            threads = threads if _workers.add_crew() else 1
+        elif status:
             return call, status
         if check is not None:
             check()
@@ -83,35 +96,73 @@ def run(
 
 
 class _Workers:
-    """Daemon threads that stay in native code. Their board and locks are never freed, so any moment is safe to exit."""
+    """Daemon threads that stay in native code, in a crew for each run that may be under way beside the others.
+
+    A run needs the nth crew only if n runs share the cores, so that one is at most an nth as large as the first.
+    """
 
     def __init__(self) -> None:
         self.threads = 1
-        """How many threads a run can use, counting its caller."""
+        """The most that a run has been given, counting its caller."""
         self.board = 0
+        self._crews: list[_Crew] = []
+        self._cores = 0
         self._lock = threading.Lock()
 
     def grow(self, threads: int) -> int:
         """Start workers for a run on `threads` threads, and give the number that it can have."""
-        with self._lock:
-            try:
-                while self.threads < min(threads, MAX_THREADS):
-                    self._start_worker()
-            except (RuntimeError, MemoryError) as error:  # A run needs no worker, so make do with fewer.
-                if is_interruption(error):
-                    raise
-        return min(threads, self.threads)
+        threads = min(threads, MAX_THREADS)
+        with self._lock, _making_do():
+            self._crews, self._cores = self._crews or [_Crew()], max(self._cores or default_thread_count(), threads)
+            first = self._crews[0]
+            first.word(CORES).value, self.board = self._cores, first.board
+            for number, crew in enumerate(self._crews, 1):
+                crew.grow(min(threads, self._cores // number))
+            self.threads = first.threads
+        return min(threads, self._crews[0].threads if self.board else 1)
 
-    def _start_worker(self) -> None:
-        self.board = self.board or _new_board()
-        number = self.threads
-        lock_word = SHARES + number * LINE_WORDS + Share.LOCK
-        ctypes.c_int64.from_address(self.board + lock_word * _WORD_BYTES).value = _held_lock()
-        arguments = 0, 0, number, self.board
-        thread = threading.Thread(target=_functions.serve, args=arguments, name=f"ort-host-{number}", daemon=True)
-        # Counted first, so that an interrupt cannot lead to two workers with one number and one local block.
-        self.threads += 1
-        thread.start()
+    def add_crew(self) -> bool:
+        """Whether there were cores and threads for one."""
+        with self._lock, _making_do():
+            threads = min(self.threads, self._cores // (len(self._crews) + 1))
+            if threads > 1:
+                crew, last = _Crew(), self._crews[-1]
+                try:
+                    crew.grow(threads)
+                finally:
+                    self._crews.append(crew)
+                    last.word(NEXT_BOARD).value = crew.board
+                return True
+        return False
+
+
+class _Crew:
+    """Its board and locks are never freed, so any moment is safe to exit."""
+
+    def __init__(self) -> None:
+        self.threads, self.board = 1, _new_board()
+
+    def word(self, position: int) -> ctypes.c_int64:
+        return ctypes.c_int64.from_address(self.board + position * _WORD_BYTES)
+
+    def grow(self, threads: int) -> None:
+        for number in range(self.threads, threads):
+            self.word(SHARES + number * LINE_WORDS + Share.LOCK).value = _held_lock()
+            arguments = 0, 0, number, self.board
+            thread = threading.Thread(target=_functions.serve, args=arguments, name=f"ort-host-{number}", daemon=True)
+            # Counted first, so that an interrupt cannot lead to two workers with one number and one local block.
+            self.word(THREADS).value = self.threads = number + 1
+            thread.start()
+
+
+@contextmanager
+def _making_do() -> Iterator[None]:
+    """A run needs no worker, so it goes on with those that could be started."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if is_interruption(error):
+            raise
 
 
 def _new_board() -> int:

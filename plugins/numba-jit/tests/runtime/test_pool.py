@@ -116,6 +116,21 @@ def counting():
     return table_of(*counting_steps(TASK_COUNTS))
 
 
+def new_pool(monkeypatch, cores):
+    monkeypatch.setattr(pool, "default_thread_count", lambda: cores)
+    monkeypatch.setattr(pool, "_workers", pool._Workers())
+
+
+@pytest.fixture
+def two_cores(monkeypatch):
+    new_pool(monkeypatch, 2)
+
+
+@pytest.fixture
+def eight_cores(monkeypatch):
+    new_pool(monkeypatch, 8)
+
+
 @pytest.fixture
 def occupied_pool():
     """Another thread is in the middle of a step on two threads."""
@@ -155,16 +170,35 @@ def test_a_status_stops_the_run_and_leaves_the_pool_usable(counting, threads, ta
     check_counting(counting, threads)
 
 
-def test_many_callers_share_one_table_and_one_set_of_workers(counting):
-    check_counting(counting, 4)
+def test_many_callers_share_one_table_and_a_bounded_number_of_workers(counting, eight_cores):
     before = threading.active_count()
-    with ThreadPoolExecutor(4) as callers:
-        list(callers.map(lambda n: check_counting(counting, 1 + n % 4), range(300)))
-    assert threading.active_count() == before
+    with ThreadPoolExecutor(12) as callers:
+        list(callers.map(lambda n: check_counting(counting, 1 + n % 8), range(600)))
+    assert threading.active_count() - before <= sum(8 // runs - 1 for runs in range(1, 5))
+    assert meet(8) is None
 
 
-def test_a_caller_that_finds_the_workers_busy_runs_alone(counting, occupied_pool):
+def test_a_caller_that_finds_every_core_taken_runs_alone(counting, two_cores, occupied_pool):
     assert check_counting(counting, 2)[1] == 0
+
+
+def test_two_runs_have_half_of_the_cores_each(counting, eight_cores, occupied_pool):
+    assert meet(4) is None
+    assert not check_counting(counting, 8)[4:].any()
+
+
+def test_a_run_gives_up_threads_when_another_starts(eight_cores):
+    arrived, done, calls = np.zeros(1, np.int64), np.zeros(1, np.int64), np.zeros(500, np.int64)
+    table = table_of((Meet(), 8, [2, 0, 9]), *counting_steps([500]))
+    with ThreadPoolExecutor(1) as other:
+        first = other.submit(execute, table, [done, calls, arrived], 8)
+        while arrived[0] < 8 and not first.done():
+            time.sleep(0.001)
+        # The second run lets the first go on, and stays until that has counted.
+        second = table_of((Meet(), 1, [0, 0, 9]), (Meet(), 1, [1, 0, 501]))
+        assert execute(second, [arrived, done], 2)[0] is None
+    outcome, tasks_by_thread = first.result()
+    assert (outcome, tasks_by_thread[:4].sum()) == (None, 500)
 
 
 def test_one_thread_needs_no_pool(counting, monkeypatch):
