@@ -80,6 +80,8 @@ class PreparedModel:
         self._observers = [
             provider for provider in providers.hooks if provider.implements("on_run_start", "on_run_end")
         ]
+        is_plain = not (self._has_devices or self._waited_for or self._observers)
+        self.shortcut = planner.shortcut() if is_plain else None
 
     @property
     def assignments(self) -> Sequence[Assignment]:

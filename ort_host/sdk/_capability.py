@@ -47,6 +47,10 @@ class NodeComputeInfo:
     each output. An output that is returned as its destination's very `tensor` is not copied.
 
     The positions in `cpu_inputs` and `cpu_outputs` are in host memory whatever the provider's device.
+
+    Where the node is the whole model, a plain run may first give `repeat` the caller's objects, unchecked. If they are
+    arrays of dtypes and shapes that `compute` has had, it may return a list of new, contiguous outputs. Otherwise, and
+    for any error, it returns None, and `compute` gets the call.
     """
 
     compute: Callable[..., Sequence[Any]]
@@ -55,6 +59,7 @@ class NodeComputeInfo:
     takes_destinations: bool = False
     cpu_inputs: Collection[int] = ()
     cpu_outputs: Collection[int] = ()
+    repeat: Callable[..., list[Any] | None] | None = None
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,8 @@ class InferenceSession:
             model, names = model.computing(refusal.names)
         if run_options is not None:
             input_feed = run_options._feed_with_adapters(input_feed)
+        elif (shortcut := model.prepared.shortcut) and not self._trace and (results := shortcut.run(names, input_feed)):
+            return results
         return model.prepared.run(model.signature.check_feeds(input_feed), names, Run(run_options, self._trace))
 
     def run_async(

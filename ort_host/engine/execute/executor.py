@@ -41,6 +41,7 @@ class Instruction:
     outputs: Sequence[Output | None]
     is_compiled: bool = False
     takes_destinations: bool = False
+    repeat: Callable[..., list[Any] | None] | None = None
     frees: Sequence[int] = ()
     gather: Callable[[list[Any]], Sequence[Any]] = field(init=False)
     plain_dtype: DType | None = field(init=False, default=None)

@@ -13,6 +13,7 @@ from ort_host.engine.execute.dispatch import dispatch_on_types
 from ort_host.engine.execute.executor import Instruction, Output, Plan, blame
 from ort_host.engine.execute.ownership import copying_results
 from ort_host.engine.execute.printer import format_plan
+from ort_host.engine.execute.shortcut import Shortcut, find_shortcut
 from ort_host.engine.partition.assignments import PartitionKey
 from ort_host.engine.partition.placement import Copy, Placement
 from ort_host.engine.providers.manager import ProviderHooks
@@ -103,6 +104,10 @@ class Planner:
         feeds = {self._slots[located]: located[0] for located in self._outer}
         return find_writers(self._instructions, feeds, set(self._graph.outputs))
 
+    def shortcut(self) -> Shortcut | None:
+        """After `plan_model`."""
+        return find_shortcut(self._instructions, self._graph.inputs, self._graph.outputs)
+
     def _dump(self, results: Sequence[int]) -> None:
         dump("plan", self._graph.name, partial(format_plan, self._slots, self._instructions, results))
 
@@ -156,7 +161,7 @@ class Planner:
             key, runtime = (provider.type, node.name, node.outputs), self._runtime
             compute = partial(_placing_fallbacks, compute, key, runtime.fallbacks, runtime.transfers, targets)
         inputs, outputs = [*map(self._slot, node.inputs, sources)], [*map(self._output, node.outputs, targets)]
-        return Instruction(node, provider, compute, inputs, outputs, True, info.takes_destinations)
+        return Instruction(node, provider, compute, inputs, outputs, True, info.takes_destinations, info.repeat)
 
     def _kernel(self, node: Node, provider: ProviderHooks) -> Instruction:
         kernels, device = self._placement.kernels[node], provider.device

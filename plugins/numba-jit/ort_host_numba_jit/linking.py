@@ -9,7 +9,7 @@ from itertools import count
 from ort_host_numba_jit.frontend.lowering import Lowered
 from ort_host_numba_jit.frontend.weights import Weights
 from ort_host_numba_jit.ir.size_programs import size_program
-from ort_host_numba_jit.ir.sizes import Dim, identity, maximum, minimum
+from ort_host_numba_jit.ir.sizes import Dim, Size, identity, maximum, minimum
 from ort_host_numba_jit.ir.steps import Gather, Step, UserCall
 from ort_host_numba_jit.ir.target import Target
 from ort_host_numba_jit.ir.views import Buffer, View
@@ -52,16 +52,20 @@ def link_executable(
         _most([each.local_bytes for each in flattened(launches)]),
         _most([each.cycles for each in launches]),
     ]
-    totals += [size for view in lowered.results for size in view.shape]
-    distinct = {identity(word): word for word in table.words}
+    symbolic = {place: word for place, word in enumerate(table.words) if isinstance(word, Size)}
+    dimensions = [size for view in lowered.results for size in view.shape]
+    distinct = {identity(size): size for size in (*dimensions, *symbolic.values())}
     positions = {key: position for position, key in enumerate(distinct, len(totals))}
     sizes = size_program(lowered.symbols, [*totals, *distinct.values()])
-    words = [positions[identity(word)] for word in table.words]
+    words = [0 if isinstance(word, Size) else int(word) for word in table.words]
+    sized_words = [(place, positions[identity(word)]) for place, word in symbolic.items()]
+    shapes = [tuple(positions[identity(size)] for size in view.shape) for view in lowered.results]
     updates = _updated_inputs([each.step for each in launches])
     pairs = zip(lowered.outputs, lowered.results, strict=True)
     outputs = [replace(output, updates=updates.get(view.buffer)) for output, view in pairs]
     work = size_program(lowered.symbols, [figure for each in launches for figure in _work(each.step)])
-    return Executable(code, pool_code, sizes, words, table.relocations, [*map(_site, launches)], outputs, work)
+    sites = [*map(_site, launches)]
+    return Executable(code, pool_code, sizes, words, sized_words, table.relocations, sites, outputs, shapes, work)
 
 
 class _Table:

@@ -12,6 +12,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+from numpy import ndarray
 
 from ort_host.sdk import (
     Allocator,
@@ -80,6 +81,7 @@ class Partition:
         self._entries: Sequence[_Entry] = ()
         """The newest first. It is replaced, never changed, so that a call can search it without the lock."""
         self._matches: dict[Hashable, _Match] = {}
+        self._has_light_calls = False
         self._fallback: Callable[..., Sequence[Any]] | None = None
         self._graph_once_read: GraphViewer | None = None
         self._compiler: Compiler | None = None
@@ -107,15 +109,8 @@ class Partition:
             return SavedPartition(data, self._store.for_saving())
 
     def run(self, *inputs: Array, destinations: Destinations = None) -> Sequence[Any]:
-        form: list[Hashable] = []
-        try:
-            for array in inputs:
-                form += array.shape, array.dtype, array.flags.c_contiguous
-            for position in self._known:
-                form.append(inputs[position].tobytes())
-        except AttributeError:
+        if (key := self._form(inputs)) is None:
             return self._fall_back("a value whose type was unknown is no tensor")(*inputs)
-        key = tuple(form)
         try:
             entry, call, is_contiguous = self._matches.get(key) or self._find_match(key, inputs)
             entry.last_use = next(_clock)
@@ -129,6 +124,25 @@ class Partition:
         except Unsupported as error:
             reason, entry.variant = str(error), None
         return self._fall_back(reason)(*inputs)
+
+    def repeat(self, *inputs: Any) -> list[Array] | None:
+        if self._has_light_calls and (match := self._matches.get(self._form(inputs))):
+            entry, call, is_contiguous = match
+            if call.is_light and is_contiguous:
+                entry.last_use = next(_clock)
+                return call.run_lightly(inputs)
+        return None
+
+    def _form(self, inputs: Sequence[Any]) -> Hashable | None:
+        """What decides the variant and its table."""
+        form: list[Hashable] = []
+        for array in inputs:
+            if not isinstance(array, ndarray):
+                return None
+            form += array.shape, array.dtype, array.flags.c_contiguous
+        for position in self._known:
+            form.append(inputs[position].tobytes())
+        return tuple(form)
 
     def _find_match(self, key: Hashable, inputs: Sequence[Array]) -> _Match:
         numbers = describe(inputs, self._known, self._context.threads)
@@ -144,6 +158,7 @@ class Partition:
             self._context.take_back(self._graph, PROVIDER)
         if len(self._matches) >= _MOST_CACHED_CALLS:
             self._matches.clear()
+        self._has_light_calls |= found[1].is_light
         match = self._matches[key] = (*found, all(map(_is_contiguous, inputs)))
         return match
 

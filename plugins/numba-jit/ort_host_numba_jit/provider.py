@@ -54,7 +54,7 @@ class NumbaJitExecutionProvider(ExecutionProvider):
         def partition(graph: GraphViewer) -> Partition:
             return Partition(lambda: graph, Survey(graph).known_inputs, Store(), context, self._arena, self._target)
 
-        return [NodeComputeInfo(partition(fused.graph).run, takes_destinations=True) for fused in fused_nodes]
+        return [_info(partition(fused.graph)) for fused in fused_nodes]
 
     @hookimpl
     def save_compiled(self, info: NodeComputeInfo) -> SavedPartition | None:
@@ -65,9 +65,13 @@ class NumbaJitExecutionProvider(ExecutionProvider):
     def load_compiled(
         self, saved: SavedPartition, graph: Callable[[], GraphViewer], context: SessionContext
     ) -> NodeComputeInfo:
-        return NodeComputeInfo(Partition.load(saved, graph, context, self._arena).run, takes_destinations=True)
+        return _info(Partition.load(saved, graph, context, self._arena))
 
     @property
     def _arena(self) -> Allocator:
         [allocator] = self.allocators()
         return allocator
+
+
+def _info(partition: Partition) -> NodeComputeInfo:
+    return NodeComputeInfo(partition.run, takes_destinations=True, repeat=partition.repeat)

@@ -89,10 +89,7 @@ class _Lowering:
             (name, self._output(self._view(graph, name), n, len(inputs)))
             for n, name in enumerate(graph.outputs, len(inputs))
         ]
-        outputs = [
-            Output(view.dtype.name, view.rank, self._strings.get(name, ()), name in self._ragged)
-            for name, view in named
-        ]
+        outputs = [Output(view.dtype.name, self._strings.get(name, ()), name in self._ragged) for name, view in named]
         results = [view for _, view in named]
         return Lowered(self._tracer.steps, results, outputs, self.symbols, thread_count, self._tracer.functions)
 

@@ -1,6 +1,6 @@
 """Turns the guards of a lowering, and some of its sizes, into the program that the runtime evaluates."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial, reduce
 
 from ort_host_numba_jit.ir.sizes import Dim, Guard, Size, Symbols, identity
@@ -11,7 +11,7 @@ def size_program(symbols: Symbols, results: Sequence[Dim]) -> SizeProgram:
     code = _Assembler()
     for entry in symbols.history:
         if isinstance(entry, Guard):
-            code.instructions.append((entry.comparison, code.size(entry.size), code.size(0), -1))
+            code.instructions.append((entry.comparison, *code.sides(entry.size), -1))
         elif entry.operation == "given":
             code.atoms.append(code.new_register())
             code.arguments.append((code.atoms[-1], int(entry.a)))
@@ -44,12 +44,19 @@ class _Assembler:
     def size(self, size: Dim) -> int:
         key = identity(size)
         if key not in self._computed:
-            self._computed[key] = self._polynomial(size) if isinstance(size, Size) else self.new_register(int(size))
+            self._computed[key] = (
+                self._polynomial(size.terms) if isinstance(size, Size) else self.new_register(int(size))
+            )
         return self._computed[key]
 
-    def _polynomial(self, size: Size) -> int:
+    def sides(self, size: Size) -> tuple[int, int]:
+        """Two whose difference it is. Most guards compare one dimension with another, and so need no arithmetic."""
+        left, right = ({term: sign * n for term, n in size.terms.items() if sign * n > 0} for sign in (1, -1))
+        return self._polynomial(left), self._polynomial(right)
+
+    def _polynomial(self, terms: Mapping[tuple[int, ...], int]) -> int:
         monomials = []
-        for term, factor in sorted(size.terms.items(), reverse=True):
+        for term, factor in sorted(terms.items(), reverse=True):
             factors = [self.atoms[atom] for atom in term] + ([self.size(factor)] if factor != 1 or not term else [])
             monomials.append(reduce(partial(self.apply, "*"), factors))
-        return reduce(partial(self.apply, "+"), monomials)
+        return reduce(partial(self.apply, "+"), monomials or [self.size(0)])

@@ -20,8 +20,11 @@ spare_blocks: list[Block] = []
 _source = CpuAllocator(MemoryInfo("NumbaJit"))
 
 
-def new_small_block() -> Block:
-    return _block(_source.allocate(SMALL_BYTES))
+def take_small_block() -> Block:
+    try:
+        return spare_blocks.pop()
+    except IndexError:
+        return _block(_source.allocate(SMALL_BYTES))
 
 
 def allocate_block(allocator: Allocator, size: int) -> Block:

@@ -40,7 +40,6 @@ class CallSite:
 @dataclass(frozen=True)
 class Output:
     dtype: str
-    rank: int
     strings: Sequence[str] = ()
     """If there are any, the kernels compute positions among them."""
     is_ragged: bool = False
@@ -53,8 +52,8 @@ class Output:
 class Executable:
     """One variant of a partition. It serves every call that passes the guards in `sizes`.
 
-    The first results of `sizes` are the bytes of scratch memory, the bytes of each thread's local memory, the cycles of
-    the longest kernel call, and the outputs' dimensions.
+    The first results of `sizes` are the bytes of scratch memory, the bytes of each thread's local memory, and the
+    cycles of the longest kernel call.
     """
 
     code: Code
@@ -62,10 +61,14 @@ class Executable:
     """That of the thread pool, which a process loads once."""
     sizes: SizeProgram
     table: Sequence[int]
-    """For each word of the table of calls, the result of `sizes` that it holds."""
+    """The table of calls, with 0 for what is not known yet."""
+    sized_words: Sequence[tuple[int, int]]
+    """A word of the table, and the result of `sizes` that is added to it."""
     relocations: Sequence[tuple[int, str]]
     """A word of the table, and the symbol whose address is added to it."""
     calls: Sequence[CallSite]
     outputs: Sequence[Output]
+    shapes: Sequence[tuple[int, ...]]
+    """For each output, the results of `sizes` that are its dimensions."""
     work: SizeProgram
     """For profiles: the `WORK` of each call in turn."""

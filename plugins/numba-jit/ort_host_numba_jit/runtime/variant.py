@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise, starmap
+from itertools import starmap
 from time import perf_counter_ns
 from typing import Any, TypeAlias
 
@@ -15,7 +15,7 @@ import numpy as np
 from ort_host.sdk import Allocator, Array, Destination, DType, InvalidArgument, Run, check_fits
 from ort_host_numba_jit.runtime import pool
 from ort_host_numba_jit.runtime.abi import CALL_WORDS, Status
-from ort_host_numba_jit.runtime.blocks import SMALL_BYTES, Block, allocate_block, new_small_block, spare_blocks
+from ort_host_numba_jit.runtime.blocks import SMALL_BYTES, Block, allocate_block, spare_blocks, take_small_block
 from ort_host_numba_jit.runtime.executable import CODE, WORK, Executable
 from ort_host_numba_jit.runtime.finishing import finisher
 from ort_host_numba_jit.runtime.loader import LoadedCode
@@ -29,6 +29,7 @@ _LONG_CYCLES = 100_000_000  # Far below a second, because kernels only guess the
 _SURELY_FITTING = 1 << 24
 _NEVER_SET = np.zeros(1, np.int64)
 _NO_STOP_FLAG = _NEVER_SET.ctypes.data
+_PLAIN_RUN = Run()
 
 Destinations: TypeAlias = Sequence[Destination | None] | None
 _Failure: TypeAlias = tuple[int, int] | None
@@ -53,13 +54,17 @@ class Variant:
         self.functions = {symbol: functions[symbol] for symbol in symbols if symbol in functions}
         addresses = {CODE: self._code.address} | {name: found.address for name, found in self.functions.items()}
         addresses |= {symbol: array.ctypes.data for symbol, array in self.weights.items()}
-        self._words = np.array(executable.table, np.intp)
-        self._addresses = np.zeros(len(executable.table), np.int64)
+        self._table = np.array(executable.table, np.int64)
         for word, symbol in executable.relocations:
-            self._addresses[word] = addresses[symbol]
+            self._table[word] += addresses[symbol]
+        self._sized_words, self._word_sizes = np.array(executable.sized_words, np.intp).reshape(-1, 2).T.copy()
         self._sizes = Reevaluator(executable.sizes)
-        self._shapes = [*starmap(slice, pairwise(accumulate([3, *(output.rank for output in executable.outputs)])))]
-        self._dtypes = [np.dtype(output.dtype) for output in executable.outputs]
+        # Many outputs are alike, as a decoder's caches are.
+        forms = [
+            (shape, np.dtype(each.dtype)) for shape, each in zip(executable.shapes, executable.outputs, strict=True)
+        ]
+        numbered = {form: number for number, form in enumerate(dict.fromkeys(forms))}
+        self._forms, self._output_forms = [*numbered], [numbered[form] for form in forms]
         self.finishers = [(n, finish) for n, finish in enumerate(map(finisher, executable.outputs)) if finish]
 
     def bind(self, numbers: Sequence[int]) -> Call | None:
@@ -67,16 +72,21 @@ class Variant:
         sizes = self._sizes(numbers)
         if sizes is None:
             return None
-        table = np.array(sizes, np.int64)[self._words] + self._addresses
+        table = self._table.copy()
+        table[self._sized_words] += np.array(sizes, np.int64)[self._word_sizes]
         threads, (scratch_bytes, local_bytes, longest) = numbers[0], sizes[:3]
-        shapes = [*map(sizes.__getitem__, self._shapes)]
-        outputs = list(zip(shapes, self._dtypes, strict=True))
-        if max([scratch_bytes, *map(math.prod, shapes)]) > _SURELY_FITTING:
-            for shape, dtype in [*outputs, ((scratch_bytes,), np.dtype(np.uint8))]:
+        forms = [(tuple(map(sizes.__getitem__, shape)), dtype) for shape, dtype in self._forms]
+        outputs, largest = (
+            [*map(forms.__getitem__, self._output_forms)],
+            max([0, *(math.prod(shape) for shape, _ in forms)]),
+        )
+        if max(scratch_bytes, largest) > _SURELY_FITTING:
+            for shape, dtype in [*forms, ((scratch_bytes,), np.dtype(np.uint8))]:
                 check_fits(shape, dtype)
         total_bytes, is_long = scratch_bytes + threads * local_bytes, longest > _LONG_CYCLES
         memory = scratch_bytes, local_bytes, total_bytes
-        return Call(self, numbers, table, table.ctypes.data, threads, *memory, is_long, outputs)
+        is_light = max(total_bytes, largest) <= SMALL_BYTES and not is_long and not self.functions
+        return Call(self, numbers, table, table.ctypes.data, threads, *memory, is_long, is_light, outputs)
 
     def error(self, call: int, status: int) -> Exception:
         site = self.executable.calls[call]
@@ -104,32 +114,36 @@ class Call:
     local_bytes: int
     total_bytes: int
     is_long: bool
+    is_light: bool
+    """Whether it needs no allocator and no watching, and can be made again if it fails."""
     outputs: Sequence[tuple[tuple[int, ...], DType]]
 
     def run(self, inputs: Sequence[Array], allocator: Allocator, run: Run, destinations: Destinations) -> list[Array]:
         """The inputs are contiguous."""
-        outputs: list[Array] = []
-        if destinations:
-            outputs = self._bound_outputs(destinations)
-        else:
-            for shape, dtype in self.outputs:  # A comprehension would take longer.
-                outputs.append(np.empty(shape, dtype))
+        outputs = self._bound_outputs(destinations) if destinations else [*starmap(np.empty, self.outputs)]
         if self.is_long:
             stop_flag, block = np.zeros(1, np.int64), allocate_block(allocator, self.total_bytes)
             work = partial(self._execute, stop_flag, block, inputs, outputs, run, None)
             failure = watch(work, stop_flag, run.raise_if_terminated)
-        elif self.total_bytes > SMALL_BYTES:
-            block = allocate_block(allocator, self.total_bytes)
-            failure = self._execute(_NO_STOP_FLAG, block, inputs, outputs, run, run.raise_if_terminated)
         else:
-            try:
-                block = spare_blocks.pop()
-            except IndexError:
-                block = new_small_block()
+            is_small = self.total_bytes <= SMALL_BYTES
+            block = take_small_block() if is_small else allocate_block(allocator, self.total_bytes)
             failure = self._execute(_NO_STOP_FLAG, block, inputs, outputs, run, run.raise_if_terminated)
-            spare_blocks.append(block)
+            if is_small:
+                spare_blocks.append(block)
         if failure:
             raise self.variant.error(*failure)
+        for position, finish in self.variant.finishers:
+            outputs[position] = finish(outputs[position])
+        return outputs
+
+    def run_lightly(self, inputs: Sequence[Array]) -> list[Array] | None:
+        """None if it fails."""
+        outputs, block = [*starmap(np.empty, self.outputs)], take_small_block()
+        failure = self._execute(_NO_STOP_FLAG, block, inputs, outputs, _PLAIN_RUN, None)
+        spare_blocks.append(block)
+        if failure:
+            return None
         for position, finish in self.variant.finishers:
             outputs[position] = finish(outputs[position])
         return outputs

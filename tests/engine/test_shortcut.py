@@ -1,0 +1,66 @@
+"""A run that skips the plan is like any other."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import ort_host
+from graphs import make_model, node
+from ort_host.engine.prepared import PreparedModel
+from ort_host.errors import Fail, InvalidArgument
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+FEED = {"x": X, "rows": np.array([1, 0])}
+NODES = [node("Gather", ["x", "rows"], ["picked"]), node("Neg", ["picked"], ["negated"])]
+EXPECTED = {"picked": X[::-1], "negated": -X[::-1]}
+
+
+@pytest.fixture
+def session():
+    session = ort_host.InferenceSession(make_model(NODES, FEED, ["negated", "picked"]))
+    session.run(None, FEED)
+    return session
+
+
+@pytest.mark.parametrize("names", [None, ["picked"], ["picked", "negated"], ("negated", "picked")])
+def test_a_repeated_call_skips_the_plan_and_gives_new_arrays(session, names):
+    with mock.patch.object(PreparedModel, "run", None):
+        first, second = session.run(names, FEED), session.run(names, FEED | {"x": X + 1})
+    np.testing.assert_array_equal(first, [EXPECTED[name] for name in names or ["negated", "picked"]])
+    assert all(result.flags.owndata and result.flags.carray for result in first + second)
+
+
+def test_an_output_that_is_named_twice_is_two_arrays(session):
+    assert not np.shares_memory(*session.run(["picked", "picked"], FEED))
+
+
+@pytest.mark.parametrize("x", [np.asfortranarray(X), X.tolist(), X.astype(">f4"), np.ma.array(X)])
+def test_other_forms_of_a_feed_give_the_same(session, x):
+    for _ in range(2):
+        np.testing.assert_array_equal(session.run(["picked"], FEED | {"x": x})[0], EXPECTED["picked"], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("feed", "error", "words"),
+    [
+        (FEED | {"x": X.astype(np.int32)}, InvalidArgument, "is int32"),
+        (FEED | {"x": X.reshape(3, 2)}, InvalidArgument, "has the shape"),
+        (FEED | {"rows": np.array([0, 2])}, InvalidArgument, "Gather.*index 2 is out of bounds"),
+        (FEED | {"more": X}, InvalidArgument, "no input 'more'"),
+        ({"x": X, "row": FEED["rows"]}, ValueError, "missing"),
+    ],
+)
+def test_a_wrong_feed_is_still_named(session, feed, error, words):
+    with pytest.raises(error, match=words):
+        session.run(None, feed)
+
+
+def test_a_run_with_options_or_after_closing_takes_no_shortcut(session):
+    options = ort_host.RunOptions()
+    options.terminate = True
+    with pytest.raises(Fail, match="stopped"):
+        session.run(None, FEED, options)
+    session.close()
+    with pytest.raises(Fail, match="closed"):
+        session.run(None, FEED)
