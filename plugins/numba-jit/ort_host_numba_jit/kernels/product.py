@@ -1,10 +1,13 @@
 """Matrix products, of floats or of 8-bit integers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
 import numpy as np
 
 from ort_host.sdk import DType
+from ort_host_numba_jit.ir import sizes
 from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed, product, round_up
 from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.steps import Product
@@ -15,7 +18,7 @@ from ort_host_numba_jit.kernels.indices import IndexCounter, minimum, offset_of,
 from ort_host_numba_jit.kernels.kernel import emits
 from ort_host_numba_jit.kernels.loops import Strip, write_row
 from ort_host_numba_jit.kernels.tile_routines import Series, TileProduct
-from ort_host_numba_jit.kernels.tiles import pack_panels
+from ort_host_numba_jit.kernels.tiles import UNROLL, pack_panels
 from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
 from ort_host_numba_jit.llvm.builder import CACHE_LINE
 
@@ -41,6 +44,7 @@ class ProductKernel:
         self.panel_rows = a.argument(step.depth) if step.is_packed else a.row_length(step.depth)
         self.pitch = step.most_panels_per_block * tile.width
         self.sums = a.local(tile.dtype, tile.rows * self.pitch)
+        self.slabs = _Slabs(step, a) if step.slabs > 1 else None
         self.spare = (
             None
             if step.is_packed
@@ -58,29 +62,26 @@ class ProductKernel:
         )
         count = self.columns if is_fixed(self.blocks, 1) else minimum(panel_count * tile.width, self.columns - start)
         panels = self._prepare(k, batch, first_panel, last_panel)
-        self.multiply.prefetch(panels + panel_count * panel_size, last_tile - first_tile)
         if self.centre and isinstance(tile, IntegerTile):
             centre = self.centre.start.load()
             self.multiply.centre_on(centre.astype(np.int32) + tile.dot.offset_of(centre.dtype))
-        reading, writing = (IndexCounter(k, self.rows, first_tile * tile.rows) for _ in range(2))
+        series = Series(panel_count, panel_size, 0, tile.width)
+        with self.slabs.each(k) if self.slabs else nullcontext(_Slab(self.panel_rows)) as slab:
+            weights = panels + slab.first_row * tile.width
+            self.multiply.prefetch(weights + panel_count * slab.rows * tile.width, last_tile - first_tile)
+            reading, writing = (IndexCounter(k, self.rows, first_tile * tile.rows) for _ in range(2))
 
-        def row_at(line: Value) -> Pointer:
-            row = self.left.at([*batch, *reading.next()])
-            return self.copier.copy(k, row, line) if self.copier else row
+            def row_at(line: Value) -> Pointer:
+                row = self.left.at([*batch, *reading.next()]) + slab.offset
+                return self.copier.copy(k, row, line) if self.copier else row
 
-        with k.loop(first_tile, last_tile) as number:
-            height = minimum(total - number * tile.rows, tile.rows)
-            self.multiply(
-                k,
-                height,
-                row_at,
-                panels,
-                self.sums,
-                self.pitch,
-                Series(panel_count, panel_size, 0, tile.width),
-            )
-            with k.loop(height) as line:
-                self._write(k, [*batch, *writing.next()], self.sums + line * self.pitch - start, start, count)
+            with k.loop(first_tile, last_tile) as number:
+                height = minimum(total - number * tile.rows, tile.rows)
+                self.multiply(k, height, row_at, weights, self.sums, self.pitch, series, length=slab.length)
+                if self.slabs:
+                    self.slabs.add_up(k, slab, number - first_tile, self.sums, self.pitch)
+                with k.when(slab.is_last), k.loop(height) as line:
+                    self._write(k, [*batch, *writing.next()], self.sums + line * self.pitch - start, start, count)
 
     def _write(self, k: Builder, index: Sequence[Index], sums: Pointer, start: Index, count: Index) -> None:
         """Meanwhile it fetches the rows that the next tile's epilogue touches, which then arrive during its product."""
@@ -100,6 +101,48 @@ class ProductKernel:
             return self.right.at([*batch, first])
         pack_panels(k, self.tile, self.right.below(batch), [self.panel_rows, self.columns], [first, last], self.spare)
         return self.spare
+
+
+class _Slab(NamedTuple):
+    """Some rows of a panel. In a row of the left operand they start at `offset`, and its first axis has `length`."""
+
+    rows: Index
+    first_row: Index = 0
+    offset: Index = 0
+    length: Index | None = None
+    is_last: Value | bool = True
+
+
+class _Slabs:
+    """Keeps the sums of a chunk from one slab to the next."""
+
+    def __init__(self, step: Product, a: Arguments) -> None:
+        axis, self.tile = step.result.out.rank - 1, step.tile
+        size = int(step.left.shape[axis])
+        length = round_up(ceil_div(size, step.slabs), UNROLL if axis == step.left.rank - 1 else 1)
+        self.size, self.length, self.stride = map(a.argument, (size, length, step.left.strides[axis]))
+        self.rows_per_place = a.size(step.depth // size)
+        tiles = ceil_div(ceil_div(product(step.rows), self.tile.rows), sizes.maximum(step.chunks, 1))
+        self.totals = a.local(self.tile.dtype, tiles * self.tile.rows * self.tile.width)
+
+    def __repr__(self) -> str:
+        return repr(vars(self))
+
+    @contextmanager
+    def each(self, k: Builder) -> Iterator[_Slab]:
+        with k.loop(0, self.size, self.length) as first:
+            length = minimum(self.size - first, self.length)
+            rows, is_last = self.rows_per_place, first + length == self.size
+            yield _Slab(length * rows, first * rows, first * self.stride, length, is_last)
+
+    def add_up(self, k: Builder, slab: _Slab, number: Value, sums: Pointer, pitch: int) -> None:
+        """Adds to a tile's sums those of the slabs before."""
+        width = self.tile.width
+        with k.loop(self.tile.rows) as line:
+            row, kept = sums + line * pitch, self.totals + (number * self.tile.rows + line) * width
+            with k.when(slab.first_row != 0):
+                row.store(row.load(width) + kept.load(width))
+            kept.store(row.load(width))
 
 
 def _can_read(tile: IntegerTile, left: View, kept: int) -> bool:
@@ -126,14 +169,14 @@ class _RowCopier:
 
     def copy(self, k: Builder, row: Pointer, line: Value) -> Pointer:
         """The last vector of a run overlaps the one before it."""
-        start, (sizes, strides) = self.rows + line * self.pitch, self.outer
+        start, (shape, strides) = self.rows + line * self.pitch, self.outer
         out = k.variable(start)
 
         def move(source: Pointer, place: Index) -> None:
             codes = (source + place * self.stride).load(self.lanes).astype(self.rows.dtype)
             (out.value + place).store(codes ^ np.array(self.offset).astype(codes.dtype)[()])
 
-        with k.loops(sizes) as index:
+        with k.loops(shape) as index:
             source, last = row + offset_of(index, strides), self.length - self.lanes
             if is_fixed(last):
                 move(source, 0)

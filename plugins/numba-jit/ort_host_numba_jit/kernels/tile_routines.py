@@ -30,6 +30,7 @@ class _Word(IntEnum):
     OUT = 1
     PITCH = 2
     LENGTH = 3
+    """Of the first summed axis."""
     COUNT = 4
     PANEL_STEP = 5
     ROW_STEP = 6
@@ -68,7 +69,8 @@ class _Routine:
         first, out, pitch, length, count, panel_step, row_step, out_step, start, step, centre = (
             k.args[word] for word in range(_Word.ROWS)
         )
-        *outer, (_, stride) = ((k.bases[2 * axis], k.bases[2 * axis + 1]) for axis in range(self.outer_axes + 1))
+        sizes = [length, *(k.bases[2 * axis] for axis in range(1, self.outer_axes + 1))]
+        *outer, (length, stride) = ((size, k.bases[2 * axis + 1]) for axis, size in enumerate(sizes))
         length.factor = UNROLL if self.is_unrolled_evenly else 1
         ahead = k.variable(k.pointer_at(start, np.uint8))
 
@@ -121,7 +123,7 @@ class TileProduct:
         self._rows, self._fetched = tile.rows, unroll * tile.width * weights.itemsize // _fetches_per_turn(tile)
         self._routines = a.table([routines[height] for height in chosen])
         self._depth = a.table([size for axis in depth for size in axis])
-        self._length = a.argument(length)
+        self._length = a.argument(depth[0][0])
         self._words = a.stack(np.int64, _Word.ROWS + tile.rows)
 
     def __repr__(self) -> str:
@@ -148,7 +150,10 @@ class TileProduct:
         *,
         length: Index | None = None,
     ) -> None:
-        """Asks `row_at` for each of up to a tile's rows in turn. It may store sums for the whole tile."""
+        """Asks `row_at` for each of up to a tile's rows in turn. It may store sums for the whole tile.
+
+        `length` cuts the first summed axis short.
+        """
         words = self._words
         given = [panel.address(), out.address(), pitch, self._length if length is None else length, *series]
         for position, word in enumerate(given):

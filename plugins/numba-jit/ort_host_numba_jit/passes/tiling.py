@@ -12,6 +12,7 @@ from ort_host_numba_jit.ir.steps import (
     ByPatches,
     Dots,
     Gather,
+    IntegerBlockProduct,
     Map,
     Product,
     Recurrence,
@@ -26,6 +27,7 @@ from ort_host_numba_jit.ir.tiles import IntegerTile
 from ort_host_numba_jit.ir.views import View, merge_axes
 
 _BLOCK_BYTES = 128 << 10  # A block of panels, and the next one that is being fetched, stay in the second-level cache.
+_FEWEST_SLABS = 3
 _TILES_PER_CHUNK = 32
 _LEAST_WINOGRAD_COLUMNS = 64
 _CYCLES_PER_PART = 5000  # Threads that share a time step wait for each other after it.
@@ -132,7 +134,16 @@ def _product(step: Product, target: Target, threads: Dim) -> Step:
     tiles = ceil_div(product(step.rows), step.tile.rows)
     chunks = maximum(ceil_div(tiles, _TILES_PER_CHUNK), minimum(tiles // 8, ceil_div(wanted, blocks)))
     blocks = maximum(blocks, minimum(step.panels, ceil_div(wanted, chunks)))
-    return replace(step, result=step.result.with_views(views), left=left, chunks=chunks, blocks=blocks)
+    slabs = _slabs(step, left.shape[views[0].rank - 1])
+    return replace(step, result=step.result.with_views(views), left=left, chunks=chunks, blocks=blocks, slabs=slabs)
+
+
+def _slabs(step: Product, first_axis: Dim) -> int:
+    """Integer tiles take their rows whole."""
+    if isinstance(step.tile, IntegerTile) or isinstance(step, IntegerBlockProduct) or not is_fixed(step.depth):
+        return 1
+    slabs = ceil_div(step.tile.dtype.itemsize * step.tile.width * step.depth, _BLOCK_BYTES)
+    return min(slabs, int(first_axis)) if slabs >= _FEWEST_SLABS else 1
 
 
 @_tile.register

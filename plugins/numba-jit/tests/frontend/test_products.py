@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from graphs import node
-from jit import HOST, OTHER_WIDTHS, check_nodes, lowered_steps
+from jit import HOST, OTHER_WIDTHS, check_nodes, launches, lowered_steps
 
 rng = np.random.default_rng(0)
 
@@ -28,6 +28,18 @@ def test_a_product_of_two_inputs_serves_any_sizes(target):
     sizes = [(5, 7, 9), (6, 16, 16), (7, 17, 15), (13, 2, 33), (200, 3, 400), (1, 9, 1), (3, 0, 2)]
     feeds = [{"a": floats(2, m, k), "b": floats(3, 1, k, n)} for m, k, n in sizes]
     check_nodes([node("MatMul", ["a", "b"], ["y"])], *feeds, target=target)
+
+
+@pytest.mark.parametrize("target", [HOST, *OTHER_WIDTHS])
+@pytest.mark.parametrize(("depth", "constant"), [(9001, True), (9216, True), (8999, False)])
+def test_a_deep_product_goes_through_slabs(target, depth, constant):
+    nodes = [node("MatMul", ["x", "w"], ["p"]), node("Add", ["p", "b"], ["s"]), node("Relu", ["s"], ["y"])]
+    weights, bias = {"w": floats(depth, 120)}, {"b": floats(120) * 100}
+    given, constants = ({}, weights | bias) if constant else (weights, bias)
+    feeds = [{"x": floats(rows, depth), **given} for rows in ((7, 1, 290, 0) if constant else (29,))]
+    with launches() as found:
+        check_nodes(nodes, *feeds, constants=constants, dynamic=constant, target=target)
+    assert found[0].step.slabs > 1
 
 
 @pytest.mark.parametrize(("left", "right"), [((4,), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (4,))])

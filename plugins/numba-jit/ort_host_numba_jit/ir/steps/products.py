@@ -17,7 +17,8 @@ class Product(FusingStep):
 
     `right` is [batch..., panels, depth, width] if `is_packed`, and otherwise [batch..., depth, columns].
     With an `IntegerTile`, `left` holds 8-bit codes of either sign, which are likely to lie near `centre`.
-    A unit is one of the `chunks` of the rows times one of the `blocks` of the panels.
+    A unit is one of the `chunks` of the rows times one of the `blocks` of the panels. Where a panel is too deep for the
+    cache, it is a block by itself, and all of a chunk's rows go through one of its `slabs` before the next.
     """
 
     left: View
@@ -28,6 +29,8 @@ class Product(FusingStep):
     chunks: Dim = 1
     blocks: Dim = 1
     centre: View | None = None
+    slabs: int = 1
+    """They divide the first axis of the depth."""
 
     @property
     def operands(self) -> list[View]:
