@@ -47,6 +47,17 @@ def _tanh_gelu(k: Builder, x: Value) -> Value:
     return x * TRANSCENDENTALS["sigmoid"](k, x * k.fma(x * x, 0.044715 * scale, scale))
 
 
+def _count_steps(k: Builder, x: Value, scale: Value, reciprocal: Value) -> Value:
+    """For `encode`, the same as `x / scale`, which takes some processors as long as twenty other instructions.
+
+    One correction gives the rounded quotient (Brisebarre, Muller and Raina, 2004). Overflow would make it NaN.
+    """
+    if not (k.target.is_arm or k.target.has("fma")):
+        return x / scale
+    rough = k.minimum(x * reciprocal, _BEYOND_CODES)
+    return k.math("fma", k.math("fma", -rough, scale, x), reciprocal, rough)
+
+
 def _encode(k: Builder, steps: Value, zero_point: Value) -> Value:
     """The nearest code, of the zero point's type. Where it is then stored, the last clip is part of narrowing it."""
     limits = np.iinfo(zero_point.dtype)
@@ -96,6 +107,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "round": Builder.rint,
     **TRANSCENDENTALS,
     "tanh_gelu": _tanh_gelu,
+    "count_steps": _count_steps,
     "encode": _encode,
     "require_finite": _require_finite,
     "cast": lambda k, x: x,  # Every result is converted to its term's dtype.

@@ -48,7 +48,9 @@ class Builder(ControlFlow):
 
     def number(self, dtype: DType) -> Value:
         """The next argument, a word whose low bytes hold a number."""
-        return Value(self.function, self._invariant(llvm_type(dtype), self.args, str(next(self._positions))), dtype)
+        value = Value(self.function, self._invariant(llvm_type(dtype), self.args, str(next(self._positions))), dtype)
+        value.is_argument = True
+        return value
 
     def pointer(self, dtype: DTypeLike) -> Pointer:
         """The next argument, two words: an index into `bases` and an offset from that address in bytes."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -115,7 +115,7 @@ class Value:
     Each operator on floats rounds its result: only `Builder.fma` joins two.
     """
 
-    __slots__ = ("dtype", "factor", "function", "lanes", "may_be_nan", "name", "number")
+    __slots__ = ("dtype", "factor", "function", "is_argument", "lanes", "may_be_nan", "name", "number")
     __array_ufunc__ = None  # makes NumPy scalars defer to the reflected operators
 
     def __init__(self, function: Function, name: str, dtype: DType, lanes: int = 1, number: float | None = None):
@@ -125,6 +125,7 @@ class Value:
         self.lanes = lanes
         self.number = number
         """What every lane holds, if this is a constant."""
+        self.is_argument = False
         self.may_be_nan = number is None or number != number
         self.factor = number if isinstance(number, int) else 1
         """An integer is known to be a multiple of this."""
@@ -224,8 +225,11 @@ class Value:
         if self.number is not None:
             return constant(self.function, self.number, self.dtype, lanes)
         vector = llvm_type(self.dtype, lanes)
-        first = self.derive(f"insertelement {vector} poison, {self}, i32 0", lanes=lanes)
-        spread = first.derive(f"shufflevector {first}, {vector} poison, <{lanes} x i32> zeroinitializer")
+        # Where it guesses that registers are short, LLVM would leave this inside a loop.
+        compute = partial(self.function.compute, in_prologue=self.is_argument)
+        first = compute(f"insertelement {vector} poison, {self}, i32 0")
+        name = compute(f"shufflevector {vector} {first}, {vector} poison, <{lanes} x i32> zeroinitializer")
+        spread = Value(self.function, name, self.dtype, lanes)
         spread.may_be_nan = self.may_be_nan
         return spread
 

@@ -45,6 +45,15 @@ def test_quantizing_rounds_ties_to_even_and_saturates(dtype, shape):
     check_nodes(nodes, {"x": x}, {"x": floats(4, 3, 9)}, outputs=["q", "y"], constants=constants, tolerance=0)
 
 
+@pytest.mark.parametrize("scale", [2 - 2.0**-23, 1 / 3, 1 / 255, 0.0078431, 1e-17, 7e17, 1e-30, 3e30, *scales(8)])
+def test_quantizing_rounds_the_true_quotient_beside_every_tie(scale):
+    ties = ((np.arange(-32770, 32770) + 0.5) * np.float32(scale)).astype(np.float32)
+    x = (ties.view(np.int32) + np.arange(-3, 4, dtype=np.int32)[:, None]).view(np.float32)
+    x[0, :8] = [np.nan, np.inf, -np.inf, 3e38, -3e38, 1e-45, 0, -0.0]
+    constants = {"s": np.float32(scale), "z": np.int16(0)}
+    check_nodes([node("QuantizeLinear", ["x", "s", "z"], ["q"])], {"x": x}, constants=constants)
+
+
 def test_int32_codes_do_not_wrap_around_their_zero_point():
     feeds = {"x": codes(np.int32, 19, 5), "s": scales(19), "z": codes(np.int32, 19)}
     check_nodes([node("DequantizeLinear", ["x", "s", "z"], ["y"], axis=0)], feeds, tolerance=0)

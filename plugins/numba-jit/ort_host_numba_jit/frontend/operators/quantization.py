@@ -16,6 +16,7 @@ from ort_host_numba_jit.runtime.variant import Unsupported
 
 _CODES = BYTES | {np.dtype(np.uint16), np.dtype(np.int16)}
 _ELEMENTS_PER_PART = 4096
+_INVERTIBLE_SCALES = (2.0**-60, 2.0**60)  # With these, the remainder of a division is exact.
 _SAFE_SCALES = (2.0**-120, 2.0**120)  # With these, dequantizing keeps the order of codes, and can be undone.
 
 
@@ -31,7 +32,10 @@ def quantize(t: Tracer, x: View, scale: View, zero_point: View | None, dtype: DT
     known, wanted = t.codes.quantized(x), (t.scalar(scale), t.scalar(zero_point) if zero_point else 0, dtype)
     if known and (known.scale, known.zero_point, known.codes.dtype) == wanted:
         return known.codes
-    return encode(t, t.apply("divide", x, scale), zero_point, dtype)
+    step = t.scalar(scale)
+    if step is None or x.dtype != np.float32 or not _INVERTIBLE_SCALES[0] < step < _INVERTIBLE_SCALES[1]:
+        return encode(t, t.apply("divide", x, scale), zero_point, dtype)
+    return encode(t, t.apply("count_steps", x, scale, float(1 / np.float32(step))), zero_point, dtype)
 
 
 def dequantize(t: Tracer, x: View, scale: View, zero_point: View | None) -> View:
