@@ -19,6 +19,7 @@ from ort_host_numba_jit.kernels.repeat import RepeatedLaunches, flattened
 from ort_host_numba_jit.linking import link_executable
 from ort_host_numba_jit.llvm import codegen
 from ort_host_numba_jit.passes.fusion import fuse
+from ort_host_numba_jit.passes.placement import place_parts
 from ort_host_numba_jit.passes.scratch import ScratchPlan, plan_scratch
 from ort_host_numba_jit.passes.tiling import tile
 from ort_host_numba_jit.runtime.executable import Executable
@@ -58,7 +59,7 @@ class Compiler:
         tracer = Tracer(target, self._weights)
         lowered = lower(self._graph, inputs, threads, self._survey.needed, tracer, self._symbols, is_general=is_general)
         dump("lowered", name, lambda: format_steps(lowered.steps))
-        fused = fuse([*map(_with_fused_body, lowered.steps)])
+        fused = place_parts(fuse([*map(_with_fused_body, lowered.steps)]))
         dump("fused", name, lambda: format_steps(fused))
         steps = _tile(fused, target, lowered.threads)
         dump("tiled", name, lambda: format_steps(steps))

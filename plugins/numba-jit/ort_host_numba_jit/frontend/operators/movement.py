@@ -124,10 +124,22 @@ def concat(t: Tracer, *parts: View, axis: int) -> View:
     shape[axis] = sum(part.shape[axis] for part in parts)
     out = t.empty(first.dtype, shape, layout_of(parts))
     start: Dim = 0
-    for part in parts:
+    for part in _rejoined(parts, axis):
         t.assign(out.slice(axis, start, part.shape[axis]), part)
         start += part.shape[axis]
     return out
+
+
+def _rejoined(parts: Sequence[View], axis: int) -> list[View]:
+    """Neighbours that were split from one tensor are one part again."""
+    joined = [parts[0]]
+    for part in parts[1:]:
+        size, more = joined[-1].shape[axis], part.shape[axis]
+        if joined[-1].slice(axis, size, more).key == part.key:
+            joined[-1] = joined[-1].slice(axis, 0, size + more)
+        else:
+            joined.append(part)
+    return joined
 
 
 @lowers("Tile", since=6, known=[1])
