@@ -16,6 +16,7 @@ from ort_host_numba_jit.kernels.operations import OPERATIONS
 from ort_host_numba_jit.llvm import Builder, Index, Value
 
 _COLUMNS_PER_UNIT = 128
+_ROWS_AHEAD = 8  # The processor's own prefetcher cannot follow a part of each row.
 _SHORT_SUM = 1024
 
 
@@ -48,8 +49,11 @@ class ReduceKernel:
         strip_mine(k, start, count, lambda strip: strip.whole.store(totals, self._start(k)))
         with k.loops(self.extent) as place:
             read = Row(k, self.source, [*index, *place])
+            ahead = [*index, *place[:-1], place[-1] + _ROWS_AHEAD]
+            following = [each.at(ahead) for each in self.source.tensors if not is_fixed(each.strides[-2], 0)]
 
             def combine(strip: Strip) -> None:
+                strip.prefetch(following)
                 total = OPERATIONS[self.operation](k, strip.whole.load(totals), read(strip).astype(self.total_dtype))
                 strip.whole.store(totals, total)
 

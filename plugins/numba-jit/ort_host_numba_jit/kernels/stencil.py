@@ -3,16 +3,17 @@
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
 from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed, round_up
+from ort_host_numba_jit.ir.formulas import Apply, Result
 from ort_host_numba_jit.ir.steps import Stencil
 from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.indices import is_within, minimum
 from ort_host_numba_jit.kernels.kernel import emits
-from ort_host_numba_jit.kernels.loops import Strip, strip_mine, write_row
+from ort_host_numba_jit.kernels.loops import Row, Strip, strip_mine, write_row
 from ort_host_numba_jit.kernels.operations import OPERATIONS
 from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value, Variable
 from ort_host_numba_jit.llvm.builder import CACHE_LINE
@@ -20,6 +21,11 @@ from ort_host_numba_jit.llvm.builder import CACHE_LINE
 _MOST_UNROLLED_TAPS = 7
 _MOST_PIXELS = 8
 _TILES_PER_UNIT = 16
+_MOST_UNROLLED_OPERATIONS = 4
+_SHORT_OPERATIONS = {"add", "subtract", "multiply", "maximum", "minimum", "cast", "count_steps", "encode"}
+
+_Tile = Callable[[Strip], Sequence[Value]]
+"""Gives a strip of each of its pixels."""
 
 
 @emits(Stencil)
@@ -42,27 +48,54 @@ class StencilKernel:
         self.weights = a.tensor(step.weights) if step.weights else None
         self.sizes = [*map(a.argument, step.source.shape[1:-1])]
         self.width, self.channels = a.argument(width), a.row_length(channels)
-        self.totals = a.local(
-            self.weights.dtype if self.weights else self.source.dtype, self.pixels * round_up(channels, a.target.lanes)
-        )
+        self.dtype = (self.weights or self.source).dtype
+        self.inside = _always_inside(step, self.pixels)
+        self.has_whole_tiles = is_fixed(width) and width % self.pixels == 0
+        kept = self.pixels * round_up(channels, a.target.lanes)
+        self.totals = None if _is_short(step.result) else a.local(self.dtype, kept)
 
     def emit(self, k: Builder, unit: Sequence[Index]) -> None:
-        *index, part = unit
-        pitch, length = round_up(self.channels, k.target.lanes), _TILES_PER_UNIT * self.pixels
+        (*index, part), length = unit, _TILES_PER_UNIT * self.pixels
         with k.loop(part * length, minimum((part + 1) * length, self.width), self.pixels) as first:
+            following = self._following([*index, first + self.pixels])
 
-            def combine(strip: Strip) -> None:
-                self._prefetch(k, [*index, first + self.pixels], strip)
-                for pixel, total in enumerate(self._tile(k, [*index, first], strip)):
-                    (self.totals + pixel * pitch + strip.column).store(total.value)
+            def tile(strip: Strip) -> list[Value]:
+                for start, pixels in following:
+                    for offset in range(0, pixels * strip.lanes, CACHE_LINE // start.dtype.itemsize):
+                        k.prefetch(start + strip.column * pixels + offset)
+                return [total.value for total in self._combine(k, [*index, first], strip)]
 
-            strip_mine(k, 0, self.channels, combine)
-            with k.loop(minimum(self.width - first, self.pixels)) as pixel:
-                row = self.totals + pixel * pitch
-                write_row(k, self.sink, [*index, first + pixel], 0, self.channels, lambda strip: strip.load(row))
+            if self.totals is None:
+                self._write_from_registers(k, index, first, tile)
+            else:
+                self._write_by_rows(k, index, first, tile, self.totals)
 
-    def _prefetch(self, k: Builder, index: Sequence[Index], strip: Strip) -> None:
-        """Fetches a strip's share of what a tile will be the first to touch, if it is dense."""
+    def _write_from_registers(self, k: Builder, index: Sequence[Index], first: Value, tile: _Tile) -> None:
+        pixels = [first + number for number in range(self.pixels)]
+        places = [[*index, pixel if self.has_whole_tiles else minimum(pixel, self.width - 1)] for pixel in pixels]
+        rows = [(self.sink.out.at(place), Row(k, self.sink.epilogue, place)) for place in places]
+
+        def write(strip: Strip) -> None:
+            for pixel, (out, epilogue), total in zip(pixels, rows, tile(strip), strict=True):
+                with k.when(self.has_whole_tiles or pixel < self.width):
+                    strip.store(out, epilogue(strip, total))
+
+        strip_mine(k, 0, self.channels, write)
+
+    def _write_by_rows(self, k: Builder, index: Sequence[Index], first: Value, tile: _Tile, totals: Pointer) -> None:
+        pitch = round_up(self.channels, k.target.lanes)
+
+        def keep(strip: Strip) -> None:
+            for pixel, total in enumerate(tile(strip)):
+                strip.whole.store(totals + pixel * pitch, total)
+
+        strip_mine(k, 0, self.channels, keep)
+        with k.loop(minimum(self.width - first, self.pixels)) as pixel:
+            row = totals + pixel * pitch
+            write_row(k, self.sink, [*index, first + pixel], 0, self.channels, lambda strip: strip.load(row))
+
+    def _following(self, index: Sequence[Index]) -> list[tuple[Pointer, int]]:
+        """The runs of pixels that a tile will be the first to touch, if they are dense."""
         batch, *outputs = index
         places = [
             o * w.stride - w.before + (w.kernel - 1) * w.dilation for o, w in zip(outputs, self.windows, strict=True)
@@ -71,12 +104,10 @@ class StencilKernel:
         for back in itertools.product(*map(range, self.new_rows), [0]):
             start = self.source.at([batch, *map(operator.sub, places, back)])
             runs.append((start, self.pixels * min(self.last.stride, 2)))
-        for start, pixels in runs:
-            for offset in range(0, pixels * strip.lanes, CACHE_LINE // start.dtype.itemsize):
-                k.prefetch(start + strip.column * pixels + offset)
+        return runs
 
-    def _tile(self, k: Builder, index: Sequence[Index], strip: Strip) -> list[Variable[Value]]:
-        start = k.constant(self.neutral, self.totals.dtype, strip.lanes)
+    def _combine(self, k: Builder, index: Sequence[Index], strip: Strip) -> list[Variable[Value]]:
+        start = k.constant(self.neutral, self.dtype, strip.lanes)
         totals = [k.variable(start) for _ in range(self.pixels)]
         batch, *outputs, first = index
         *outer, last = self.windows
@@ -109,11 +140,27 @@ class StencilKernel:
                 uses.setdefault(pixel * window.stride + tap * window.dilation, []).append((total, weight))
         row += left * self.source.strides[-2]
         for offset in sorted(uses):
-            with k.when(is_within(left + offset, self.sizes[-1])):
-                value = strip.load(row + offset * self.source.strides[-2], self.source.strides[-1])
-                value = value.astype(self.totals.dtype)
+            with k.when(offset in self.inside or is_within(left + offset, self.sizes[-1])):
+                value = strip.load(row + offset * self.source.strides[-2], self.source.strides[-1]).astype(self.dtype)
                 for total, weight in uses[offset]:
                     if weight is None:
                         total.value = OPERATIONS[self.operation](k, value, total.value)
                     else:
                         total.value = k.fma(value, weight, total.value)
+
+
+def _always_inside(step: Stencil, pixels: int) -> range:
+    """Which places of a tile's row need no check, since they lie in the source for every tile."""
+    window, size = step.windows[-1], step.source.shape[-2]
+    if window.kernel > _MOST_UNROLLED_TAPS or not all(map(is_fixed, (window.before, window.output, size))):
+        return range(0)
+    last_start = (round_up(window.output, pixels) - pixels) * window.stride - window.before
+    span = (pixels - 1) * window.stride + (window.kernel - 1) * window.dilation + 1
+    return range(max(window.before, 0), min(size - last_start, span))
+
+
+def _is_short(result: Result) -> bool:
+    """Whether a copy of the epilogue for each pixel of a tile takes little time to compile."""
+    operations = [term.operation for term in result.formula.terms if isinstance(term, Apply)]
+    is_cheap = len(operations) <= _MOST_UNROLLED_OPERATIONS and {*operations} <= _SHORT_OPERATIONS
+    return is_cheap and is_fixed(result.out.strides[-1], 1)

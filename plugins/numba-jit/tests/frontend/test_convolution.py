@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from graphs import node
-from jit import HOST, OTHER_WIDTHS, check_nodes, lowered_steps
+from jit import HOST, OTHER_WIDTHS, check_nodes, launches, lowered_steps
 
 rng = np.random.default_rng(0)
 TARGETS = [HOST, *OTHER_WIDTHS]
@@ -41,6 +41,28 @@ def test_a_convolution_agrees_with_the_cpu_provider(seed):
         feeds, weights = [{**feed, **weights} for feed in feeds], {}
     nodes = [node("Conv", ["x", "w", "b"], ["c"], group=group, **attributes), node("Relu", ["c"], ["y"])]
     check_nodes(nodes, *feeds, constants=weights, target=TARGETS[seed % 3])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("channels", "kernel", "dilation"), [(1001, (3, 3), 1), (70, (131, 1), 2)])
+def test_a_deep_window_goes_through_slabs(target, channels, kernel, dilation):
+    nodes = [node("Conv", ["x", "w"], ["y"], strides=[2, 2], dilations=[dilation] * 2)]
+    feeds = [{"x": floats(2, channels, dilation * kernel[0] + more, 7)} for more in (4, 9)]
+    with launches() as found:
+        check_nodes(nodes, *feeds, constants={"w": floats(64, channels, *kernel)}, target=target)
+    assert max(getattr(each.step, "slabs", 1) for each in found) > 1
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_a_stencil_of_fixed_size_reads_nothing_beyond_its_rows(seed):
+    random = np.random.default_rng(seed)
+    channels, (kernel, attributes) = int(random.choice([9, 16, 35])), random_window(random, 2)
+    weights = {"w": floats(channels, 1, *kernel), "b": floats(channels)}
+    pool = node("MaxPool", ["x"], ["c"], kernel_shape=kernel, ceil_mode=seed // 4 % 2, **attributes)
+    slide = node("Conv", ["x", "w", "b"], ["c"], group=channels, **attributes) if seed % 4 else pool
+    feed = {"x": floats(2, channels, 8, random.integers(7, 50))}
+    nodes = [slide, node("Relu" if seed % 5 else "Tanh", ["c"], ["y"])]
+    check_nodes(nodes, feed, constants=weights, dynamic=False, target=TARGETS[seed % 3])
 
 
 @pytest.mark.parametrize("seed", range(12))

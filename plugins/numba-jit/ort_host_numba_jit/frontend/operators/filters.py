@@ -38,8 +38,11 @@ def patches_of(
 
 
 def empty_maps(t: Tracer, x: View, maps: int, groups: int, sizes: Sequence[Dim]) -> View:
-    """The output of a convolution. Maps that would leave most of a vector empty get a plane each."""
-    is_narrow = groups == 1 and 2 * maps <= t.target.lanes <= x.shape[1]
+    """The output of a convolution. Maps that would leave most of a vector empty get a plane each.
+
+    Their sums are then added up across lanes, which pays only if there are several times as many channels.
+    """
+    is_narrow = groups == 1 and 2 * maps <= t.target.lanes <= x.shape[1] and 4 * maps <= x.shape[1]
     return t.empty(x.dtype, [x.shape[0], maps, *sizes], None if is_narrow else channels_last(x.rank))
 
 
