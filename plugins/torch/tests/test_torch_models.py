@@ -1,4 +1,4 @@
-"""The conformance kit and real models, on `device="cpu"`."""
+"""The conformance kit and real models, on the first GPU if there is one, and else on `device="cpu"`."""
 
 from collections import Counter
 
@@ -11,11 +11,12 @@ from benchmarks.workloads import WORKLOADS
 from graphs import make_model, node, onnxruntime_session, run
 from ort_host.errors import InvalidArgument
 from ort_host.testing import check_provider
+from ort_host_torch.backends import best_device
 
 pytestmark = pytest.mark.heavy
 
 TORCH = "TorchExecutionProvider"
-ON_CPU = [(TORCH, {"device": "cpu"})]
+OPTIONS = {"device": best_device()}
 MICROSOFT = "com.microsoft"
 rng = np.random.default_rng(0)
 
@@ -25,7 +26,7 @@ def floats(*shape):
 
 
 def whole_session(model):
-    session = ort_host.InferenceSession(model, providers=ON_CPU)
+    session = ort_host.InferenceSession(model, providers=[(TORCH, OPTIONS)])
     assert Counter(part.ep_name for part in session.get_provider_graph_assignment_info()) == {TORCH: 1}
     return session
 
@@ -33,13 +34,13 @@ def whole_session(model):
 def check(nodes, *feeds, constants=None):
     model = make_model(nodes, feeds[0], constants=constants, dynamic=True)
     session = whole_session(model)
-    for feed in feeds * 2:
+    for feed in feeds * 4:  # The later turns are replays.
         for actual, expected in zip(session.run(None, feed), run(model, feed), strict=True):
             np.testing.assert_allclose(actual, expected, atol=2e-5, strict=True)
 
 
 def test_it_conforms(record_conformance):
-    report = check_provider(TORCH, {"device": "cpu"})
+    report = check_provider(TORCH, OPTIONS)
     record_conformance(report)
     report.assert_conforms()
     declined = [result.name for result in report.results if (result.suite, result.outcome) == ("contract", "declined")]
@@ -56,7 +57,27 @@ def test_a_real_model_is_one_partition_and_within_the_accuracy_bounds(name):
     session, feeds = whole_session(workload.model()), workload.feeds()
     expected = onnxruntime_session(workload.model()).run(None, feeds)
     original = workload.original and onnxruntime_session(workload.original()).run(None, feeds)
-    assert compare([session.run(None, feeds) for _ in range(2)], expected, original).holds
+    assert compare([session.run(None, feeds) for _ in range(4)], expected, original).holds
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("keys", [7, 128])
+def test_a_row_that_is_all_masked_with_the_lowest_number_attends_as_it_is_spelled(dtype, keys):
+    nodes = [
+        node("MatMul", ["q", "k"], ["products"]),
+        node("Add", ["products", "mask"], ["scores"]),
+        node("Softmax", ["scores"], ["weights"]),
+        node("MatMul", ["weights", "v"], ["y"]),
+    ]
+    mask = np.zeros((2, 1, keys, keys), dtype)
+    mask[:, :, 0], mask[1, :, :, :3] = np.finfo(dtype).min, np.finfo(dtype).min
+    shapes = {"q": (keys, 32), "k": (32, keys), "v": (keys, 32)}
+    feed = {name: floats(2, 4, *shape).astype(dtype) for name, shape in shapes.items()} | {"mask": mask}
+    feed["q"][:, :, 0] = 0  # float16 would round the row's products away, and a wider sum would not.
+    feed["k"] /= 8
+    model = make_model(nodes, feed)
+    expected = run(model, feed)[0]
+    np.testing.assert_allclose(whole_session(model).run(None, feed)[0], expected, atol=30 * np.finfo(dtype).eps)
 
 
 def grouped_feed(rows, past, lengths):

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import queue
 import signal
 import subprocess
 import sys
@@ -95,11 +96,11 @@ def endless_recurrence():
 def test_one_huge_kernel_can_be_stopped_and_the_session_goes_on(case, way, threads):
     nodes, short, long, weights = case()
     session = jit_session(make_model(nodes, short, None, weights, dynamic=case is endless_recurrence), threads=threads)
-    options, statuses = ort_host.RunOptions(), []
+    options, failures = ort_host.RunOptions(), queue.SimpleQueue()
 
     def watch(work, *rest, plain=variant.watch):
         threading.Timer(0.3, stop).start()
-        return plain(lambda: statuses.append(work()), *rest)
+        return plain(lambda: failures.put(work()), *rest)
 
     def stop():
         if way == "terminate":
@@ -116,7 +117,7 @@ def test_one_huge_kernel_can_be_stopped_and_the_session_goes_on(case, way, threa
             session.run(None, short | long, options)
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert [status for _, status in statuses] == [Status.STOPPED]
+    assert failures.get(timeout=60)[1] == Status.STOPPED  # Under emulation, a unit can outlast the call.
     assert not session.run(None, short)[0].any()
 
 
