@@ -6,7 +6,6 @@ It needs transformers and onnxscript. The networks are seeded, so it downloads n
 import multiprocessing
 import statistics
 import sys
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -21,7 +20,7 @@ from benchmarks.agreement import compare
 from benchmarks.export_scripts.fixed_shapes import settled
 from benchmarks.models import cached
 from benchmarks.report import Report
-from ort_host.cli.measuring.racing import median_ratio
+from ort_host.cli.measuring.racing import median_ratio, repeat_for
 
 BATCHES = (1, 64)
 PRECISIONS = ("float32", "float16")
@@ -82,13 +81,8 @@ def exported(name: str, precision: str) -> Path:
     return cached(f"{name}-seeded-{precision}.onnx", export)
 
 
-def _median_seconds(call: Callable[[], object]) -> float:
-    seconds: list[float] = []
-    while sum(seconds) < TURN_SECONDS:
-        start = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+def _infer(session: ort_host.InferenceSession, x: torch.Tensor) -> Any:
+    return session.run(None, {"x": x.numpy()})
 
 
 @torch.no_grad()
@@ -106,14 +100,14 @@ def race(report: Report, name: str, device: str) -> None:
         session = ort_host.InferenceSession(
             exported(name, precision), providers=[("TorchExecutionProvider", {"device": device})]
         )
-        cells = []
+        own, cells = partial(_infer, session), []
         for batch, given in inputs.items():
             x = _in_precision(given, precision)
-            peer, own = partial(eager, x), partial(session.run, None, {"x": x.numpy()})
             original = None if precision == "float32" else originals[batch]
-            agreement = compare([own() for _ in range(WARM_UPS)], peer(), original)
+            agreement = compare([own(x) for _ in range(WARM_UPS)], eager(x), original)
             report.check_agreement(f"{name} in {precision} at a batch of {batch}", "ort-host", agreement)
-            theirs, ours = zip(*((_median_seconds(peer), _median_seconds(own)) for _ in range(ROUNDS)), strict=True)
+            turns = ([repeat_for(x, side, TURN_SECONDS)[0] for side in (eager, own)] for _ in range(ROUNDS))
+            theirs, ours = zip(*turns, strict=True)
             cells += [f"{statistics.median(theirs) * 1e3:.2f}", f"{median_ratio(theirs, ours):.2f}"]
         report.rows.append([name, precision, *cells])
 

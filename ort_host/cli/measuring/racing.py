@@ -73,12 +73,13 @@ def _noting_failure(entrant: Entrant) -> Iterator[None]:
 
 
 def _take_turn(entrant: Entrant, process: EngineProcess, task: Task, length: float) -> float:
-    seconds, outputs = process.call(_repeat, task, length)
+    seconds, outputs = process.call(repeat_for, task, length)
     entrant.outputs.append(outputs)
     return seconds
 
 
-def _repeat(session: Any, task: Task, length: float) -> tuple[float, Any]:
+def repeat_for(session: Any, task: Task, length: float) -> tuple[float, Any]:
+    """The median time of the task, and its last result."""
     seconds = []
     turn_end = time.perf_counter() + length
     while True:

@@ -29,10 +29,9 @@ def encode(t: Tracer, steps: View, zero_point: View | None, dtype: DType) -> Vie
 
 def quantize(t: Tracer, x: View, scale: View, zero_point: View | None, dtype: DType) -> View:
     """The scale and the zero point broadcast against `x`."""
-    known, wanted = t.codes.quantized(x), (t.scalar(scale), t.scalar(zero_point) if zero_point else 0, dtype)
-    if known and (known.scale, known.zero_point, known.codes.dtype) == wanted:
+    known, step, zero = t.codes.quantized(x), t.scalar(scale), t.scalar(zero_point) if zero_point else 0
+    if known and (known.scale, known.zero_point, known.codes.dtype) == (step, zero, dtype):
         return known.codes
-    step = t.scalar(scale)
     if step is None or x.dtype != np.float32 or not _INVERTIBLE_SCALES[0] < step < _INVERTIBLE_SCALES[1]:
         return encode(t, t.apply("divide", x, scale), zero_point, dtype)
     return encode(t, t.apply("count_steps", x, scale, float(1 / np.float32(step))), zero_point, dtype)
