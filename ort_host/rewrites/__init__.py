@@ -2,6 +2,7 @@
 
 from ort_host.ir.graph import Graph
 from ort_host.rewrites.appended_sequences import scan_appended_sequences
+from ort_host.rewrites.bags import pool_bags_at_once
 from ort_host.rewrites.branches import inline_constant_if
 from ort_host.rewrites.constant_folding import ConstantFolder, Evaluate
 from ort_host.rewrites.dead_nodes import remove_dead_nodes
@@ -28,6 +29,7 @@ def optimize(graph: Graph, level: int, evaluate: Evaluate, *, runs_contrib: bool
     folder = FolderOfAllButWeights(ConstantFolder(graph, evaluate))
     sweep(graph, [inline_constant_if, IdentityFinder(graph), ShapeSourceFinder(), SubexpressionMerger(), folder])
     folder.finish(graph)
+    pool_bags_at_once(graph)
     scan_appended_sequences(graph)
     remove_dead_nodes(graph)
     # Fusions come first, because folding a GELU's last factor into the next weights would hide the GELU.

@@ -4,8 +4,9 @@ Requires a typed graph without Identity nodes. Ensures the same result, and stil
 if the elements differ in shape or if the axis is out of range. No hint at a rank is relied on.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,17 @@ _FIRST_RESHAPE_WITH_ALLOWZERO = 14
 
 
 def scan_appended_sequences(top: Graph) -> None:
+    readers = cache(partial(Readers, top))
+    if top.model.opsets.get("", 0) >= _FIRST_RESHAPE_WITH_ALLOWZERO:
+        for graph, loop, state, concat in concatenated_states(top):
+            if element := _appended(loop, state, readers()):
+                _scan(graph, loop, state, concat, element)
+
+
+def concatenated_states(top: Graph) -> Iterator[tuple[Graph, Node, int, Node]]:
+    """Each Loop with the position of a sequence among its states that starts empty, and the one node that joins it."""
     empty = {node.outputs[0] for graph in top.walk() for node in graph.nodes if _is(node, "SequenceEmpty")}
-    if not empty or top.model.opsets[""] < _FIRST_RESHAPE_WITH_ALLOWZERO:
+    if not empty:
         return
     readers = Readers(top)
     for graph in list(top.walk()):
@@ -29,8 +39,8 @@ def scan_appended_sequences(top: Graph) -> None:
             if loop is None or readers[concat.inputs[0]] > 1:
                 continue
             state = loop.outputs.index(concat.inputs[0])
-            if element := _appended(loop, state, empty, readers):
-                _scan(graph, loop, state, concat, element)
+            if 2 + state < len(loop.inputs) and loop.inputs[2 + state] in empty:
+                yield graph, loop, state, concat
 
 
 def _is(node: Node, op_type: str) -> bool:
@@ -41,11 +51,11 @@ def _producer(graph: Graph, name: str, op_type: str) -> Node | None:
     return next((node for node in graph.nodes if name in node.outputs and _is(node, op_type)), None)
 
 
-def _appended(loop: Node, state: int, empty: set[str], readers: Readers) -> str | None:
-    """What each turn appends to a state that starts empty, if the body does nothing else with it."""
+def _appended(loop: Node, state: int, readers: Readers) -> str | None:
+    """What each turn appends to a state, if the body does nothing else with it."""
     body = loop.subgraphs["body"]
     is_complete = len(body.inputs) == len(loop.inputs) and len(body.outputs) == 1 + len(loop.outputs)
-    if not is_complete or 2 + state >= len(loop.inputs) or loop.inputs[2 + state] not in empty:
+    if not is_complete:
         return None
     before, after = body.inputs[2 + state], body.outputs[1 + state]
     insert = _producer(body, after, "SequenceInsert")
