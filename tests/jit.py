@@ -1,6 +1,6 @@
 """Runs models on numba-jit alone, with guard bytes around every buffer, and compares with the cpu provider."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from unittest import mock
 
@@ -17,7 +17,7 @@ from ort_host_numba_jit.llvm import codegen
 from ort_host_numba_jit.llvm.linker import link
 from ort_host_numba_jit.llvm.objects import compile_modules, module_of
 from ort_host_numba_jit.passes.scratch import ScratchPlan
-from ort_host_numba_jit.runtime import pool, system, variant
+from ort_host_numba_jit.runtime import finishing, pool, system
 from ort_host_numba_jit.runtime.loader import LoadedCode
 from ort_host_numba_jit.runtime.variant import Call, Variant
 
@@ -129,12 +129,15 @@ def launches(run=True):
         found.append(plain(*arguments))
         return found[-1]
 
+    def ignore(*_):
+        return None
+
     install_pool()
     with (
         mock.patch.object(compiler, "launch", launch),
-        mock.patch.object(pool, "run", pool.run if run else lambda *_: None),
+        mock.patch.object(pool, "run", pool.run if run else ignore),
         mock.patch.object(system, "find_function", system.find_function if run else lambda name: 0),
-        mock.patch.object(variant, "finisher", variant.finisher if run else lambda output: None),
+        nullcontext() if run else mock.patch.multiple(finishing, _label=ignore, _list=ignore, _cut=ignore),
     ):
         yield found
 

@@ -57,7 +57,7 @@ class Compiler:
     def _schedule(self, inputs: Sequence[Array], threads: int, *, is_general: bool) -> _Scheduled:
         name, target, self._symbols = self._graph.name, self._target, Symbols()
         tracer = Tracer(target, self._weights)
-        lowered = lower(self._graph, inputs, threads, self._survey.needed, tracer, self._symbols, is_general=is_general)
+        lowered = lower(self._graph, inputs, threads, self._survey, tracer, self._symbols, is_general=is_general)
         dump("lowered", name, lambda: format_steps(lowered.steps))
         fused = place_parts(fuse([*map(_with_fused_body, lowered.steps)]))
         dump("fused", name, lambda: format_steps(fused))
@@ -71,7 +71,7 @@ class Compiler:
 
     def _schedule_general(self, inputs: Sequence[Array], threads: int) -> _Scheduled | None:
         """What serves this call although it was lowered for larger sizes, so that those need no other variant."""
-        if not has_free_ones(self._graph, inputs, self._survey.needed):
+        if not has_free_ones(self._graph, inputs, self._survey):
             return None
         try:
             scheduled = self._schedule(inputs, threads, is_general=True)
@@ -79,7 +79,7 @@ class Compiler:
             if is_interruption(error):
                 raise
             return None
-        return None if self.last_guards()(describe(inputs, self._survey.known_inputs, threads)) is None else scheduled
+        return None if self.last_guards()(describe(inputs, self._survey.deciding, threads)) is None else scheduled
 
 
 def _with_fused_body(step: Step) -> Step:

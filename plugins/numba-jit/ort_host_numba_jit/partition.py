@@ -26,7 +26,7 @@ from ort_host.sdk import (
     delay_forks,
     is_interruption,
 )
-from ort_host_numba_jit.runtime.sizes import SizeProgram, describe
+from ort_host_numba_jit.runtime.sizes import Deciding, SizeProgram, count_nonzero, describe
 from ort_host_numba_jit.runtime.store import Store
 from ort_host_numba_jit.runtime.variant import PROVIDER, Call, Destinations, NotFinite, Unsupported, Variant
 
@@ -61,19 +61,17 @@ class _Declined(Exception):
 
 
 class Partition:
-    """`known` has the positions of the inputs whose elements decide a shape or a branch."""
-
     def __init__(
         self,
         graph: Callable[[], GraphViewer],
-        known: Sequence[int],
+        deciding: Deciding,
         store: Store,
         context: SessionContext,
         allocator: Allocator,
         target: Target | None,
     ) -> None:
         self._read_graph = graph
-        self._known = known
+        self._deciding = deciding
         self._store = store
         self._context = context
         self._allocator = allocator
@@ -92,8 +90,8 @@ class Partition:
         cls, saved: SavedPartition, graph: Callable[[], GraphViewer], context: SessionContext, allocator: Allocator
     ) -> Partition:
         """The host hands back only what this very code has saved, on a processor of the same kind."""
-        known, executables, recipes, spares = pickle.loads(saved.data)
-        partition = cls(graph, known, Store(dict(saved.arrays), recipes, spares=spares), context, allocator, None)
+        deciding, executables, recipes, spares = pickle.loads(saved.data)
+        partition = cls(graph, deciding, Store(dict(saved.arrays), recipes, spares=spares), context, allocator, None)
         partition._entries = [
             _Entry(signature, executable.sizes, Variant(executable, partition._store))
             for signature, executable in executables
@@ -105,7 +103,7 @@ class Partition:
             if self._store.functions:
                 return None
             executables = [(entry.signature, entry.variant.executable) for entry in self._entries if entry.variant]
-            data = pickle.dumps((self._known, executables, self._store.recipes, self._store.spares))
+            data = pickle.dumps((self._deciding, executables, self._store.recipes, self._store.spares))
             return SavedPartition(data, self._store.for_saving())
 
     def run(self, *inputs: Array, destinations: Destinations = None) -> Sequence[Any]:
@@ -140,12 +138,15 @@ class Partition:
             if not isinstance(array, ndarray):
                 return None
             form += array.shape, array.dtype, array.flags.c_contiguous
-        for position in self._known:
+        known, counted = self._deciding
+        for position in known:
             form.append(inputs[position].tobytes())
+        for position in counted:
+            form.append(count_nonzero(inputs[position]))
         return tuple(form)
 
     def _find_match(self, key: Hashable, inputs: Sequence[Array]) -> _Match:
-        numbers = describe(inputs, self._known, self._context.threads)
+        numbers = describe(inputs, self._deciding, self._context.threads)
         signature = (len(numbers), *map(_kind, inputs))
         if (found := self._search(signature, numbers)) is None:
             # A child could not finish what another thread began inside LLVM.

@@ -52,7 +52,7 @@ class NumbaJitExecutionProvider(ExecutionProvider):
         from ort_host_numba_jit.frontend.claims import Survey
 
         def partition(graph: GraphViewer) -> Partition:
-            return Partition(lambda: graph, Survey(graph).known_inputs, Store(), context, self._arena, self._target)
+            return Partition(lambda: graph, Survey(graph).deciding, Store(), context, self._arena, self._target)
 
         return [_info(partition(fused.graph)) for fused in fused_nodes]
 

@@ -76,8 +76,10 @@ def test_a_size_that_depends_on_data_ends_the_partition():
         node("Exp", ["zeros"], ["y"]),
     ]
     session = ort_host.InferenceSession(make_model(nodes, {"x": floats(2)}))
-    assert operators_on(session, CPU) == ["Cast"]
-    assert "depends on the data" in reasons(session)["Cast"]
+    assert [(part.ep_name, len(part.get_nodes())) for part in session.get_provider_graph_assignment_info()] == [
+        (JIT, 3),
+        (JIT, 2),
+    ]
     for count in (3, 8, 0):
         assert session.run(None, {"x": np.array([-count, 0], np.float32)})[0].tolist() == [1] * count
 
@@ -284,4 +286,4 @@ def test_sizes_of_unknown_number_may_come_from_an_earlier_partition(caplog):
     feeds = {"x": floats(3, 1)}
     session = ort_host.InferenceSession(make_model(nodes, feeds, None, {"zero": [0]}, dynamic=True))
     assert session.run(None, feeds)[0].shape == (3, 2, 3)
-    assert (operators_on(session, CPU), warnings(caplog)) == (["NonZero"], [])
+    assert (operators_on(session, CPU), warnings(caplog)) == ([], [])

@@ -14,32 +14,32 @@ from ort_host.sdk import (
     make_compute_capability,
 )
 from ort_host_numba_jit.frontend import operators, shape_arithmetic  # noqa: F401 - `operators` registers the rules
+from ort_host_numba_jit.frontend.data_sizes import DataSizes
 from ort_host_numba_jit.frontend.operators.bags import find_bags
-from ort_host_numba_jit.frontend.rules import bodies, find_rule
+from ort_host_numba_jit.frontend.rules import bodies, counted_input, find_rule
 from ort_host_numba_jit.frontend.user_operators import adopt_custom_kernels
 from ort_host_numba_jit.ir.types import HALVES
-from ort_host_numba_jit.runtime.sizes import MOST_KNOWN_ELEMENTS
+from ort_host_numba_jit.runtime.sizes import MOST_KNOWN_ELEMENTS, Deciding
 
 # NumPy makes this many views in less time than one native call takes.
 _FEW_NODES = 8
-_ALONE = "the size of its result depends on the data, so it makes a partition by itself"
 
 
 def claim(graph: GraphViewer, registries: Sequence[KernelRegistry]) -> list[ComputeCapability]:
     adopt_custom_kernels(graph.parent or graph, registries)
     if graph.parent and graph.parent_node and _takes_whole(graph.parent, graph.parent_node):
         return []
-    declined, claims = Survey(graph, is_claimed=False).declined, []
+    survey, claims = Survey(graph, is_claimed=False), []
+    sizes = DataSizes(graph, survey.cuts)
+    declined = dict.fromkeys(sizes.wide_joins, "it joins many tensors whose sizes depend on the data") | survey.declined
     for found in create_supported_partitions(graph, [node for node in graph.nodes if node not in declined]):
-        if len(found.nodes) > _FEW_NODES or not all(map(_only_views, found.nodes)):
-            claims.append(found)
-        else:
-            declined |= dict.fromkeys(found.nodes, "by itself it computes nothing")
+        for nodes in sizes.split(found.nodes):
+            if len(nodes) > _FEW_NODES or not all(map(_only_views, nodes)):
+                claims.append(make_compute_capability(nodes))
+            else:
+                declined |= dict.fromkeys(nodes, "by itself it computes nothing")
     for node, reason in declined.items():
-        if reason == _ALONE and graph.is_free(node):
-            claims.append(make_compute_capability([node]))
-        else:
-            graph.decline(node, reason)
+        graph.decline(node, reason)
     return claims
 
 
@@ -48,29 +48,26 @@ def _only_views(node: Node) -> bool:
     return rule is not None and rule.only_views
 
 
-def _is_ragged(node: Node) -> bool:
-    rule = find_rule(node)
-    return rule is not None and rule.is_ragged
-
-
 class Survey:
     """`declined` has the reason for each node that is left to other providers.
 
     `needed` has the values that decide a shape or a branch. Each is shape arithmetic, or comes from outside the
-    partition: so a size that depends on computed data ends one.
+    partition. The `cuts` are the nodes at which a partition must therefore end or begin. There can be none in a body.
 
     Nothing is declined in a graph that `is_claimed`. A partition no longer shows where its inputs come from, and so
     not why its nodes were accepted.
     """
 
     def __init__(self, graph: GraphViewer, *, is_claimed: bool = True) -> None:
-        self._is_claimed = is_claimed
+        self._top, self._is_claimed = graph, is_claimed
+        self.cuts: set[Node] = set()
         self.declined: dict[Node, str] = {}
         self.needed: set[str] = set()
         self._from_shapes: set[str] = set()
         self._find_shape_arithmetic(graph)
         self._visit(graph)
-        self.known_inputs = [position for position, name in enumerate(graph.inputs) if name in self.needed]
+        groups = self.needed, {*map(counted_input, graph.nodes)}
+        self.deciding = Deciding(*([n for n, name in enumerate(graph.inputs) if name in names] for names in groups))
 
     def _find_shape_arithmetic(self, graph: GraphViewer) -> None:
         for node in graph.nodes:
@@ -83,19 +80,25 @@ class Survey:
     def _visit(self, graph: GraphViewer) -> None:
         for node in reversed(graph.nodes):
             decides = not self.needed.isdisjoint(node.outputs) and not _reads_shape(node)
-            reason = None if self._is_claimed else _refuse(graph, node) or (_ALONE if _is_ragged(node) else None)
-            if decides and not self._is_claimed:
-                reason = reason or self._refuse_to_evaluate(graph, node)
+            reason = None if self._is_claimed else _refuse(graph, node)
+            if not (reason or self._is_claimed) and self._is_cut(graph, node, decides):
+                if graph is self._top:
+                    self.cuts.add(node)
+                else:
+                    reason = "a shape or a branch depends on the data"
+                decides = False
             if reason := reason or self._refuse_bodies(graph, node):
                 self.declined[node] = reason
             elif rule := find_rule(node):
                 inputs = [name for position, name in enumerate(node.inputs) if decides or position in rule.known]
                 self.needed.update(filter(None, inputs))
 
-    def _refuse_to_evaluate(self, graph: GraphViewer, node: Node) -> str | None:
-        if shape_arithmetic.can_evaluate(node) and all(self._is_small(graph, node, n) for n in node.inputs if n):
-            return None
-        return "a shape or a branch depends on the data that it computes"
+    def _is_cut(self, graph: GraphViewer, node: Node, decides: bool) -> bool:
+        rule, counted = find_rule(node), counted_input(node)
+        if (rule and rule.is_ragged) or (counted and not graph.is_constant(counted)):
+            return True
+        operands = (self._is_small(graph, node, name) for name in node.inputs if name)
+        return decides and not (shape_arithmetic.can_evaluate(node) and all(operands))
 
     def _is_small(self, graph: GraphViewer, reader: Node, name: str) -> bool:
         """Whether a value looks like a few integers, or like floats that derive from them. The lowering makes sure."""
@@ -130,7 +133,7 @@ def _takes_whole(graph: GraphViewer, node: Node) -> bool:
     if not graph.is_free(node) or _refuse(graph, node):
         return False
     surveys = (Survey(body, is_claimed=False) for body in _lowered_bodies(graph, node))
-    return not any(survey.declined or survey.known_inputs for survey in surveys)
+    return not any(survey.declined or survey.cuts or survey.deciding.known for survey in surveys)
 
 
 def _lowered_bodies(graph: GraphViewer, node: Node) -> list[GraphViewer]:

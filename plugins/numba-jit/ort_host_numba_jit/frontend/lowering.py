@@ -1,7 +1,7 @@
 """Walks a partition's nodes for one call, and leaves the steps that compute them for every call like it."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,15 +9,16 @@ import numpy as np
 
 from ort_host.sdk import Array, GraphViewer, Node
 from ort_host_numba_jit.frontend import reals, shape_arithmetic
+from ort_host_numba_jit.frontend.claims import Survey
 from ort_host_numba_jit.frontend.operators.loops import Body
-from ort_host_numba_jit.frontend.rules import ALL, find_rule
+from ort_host_numba_jit.frontend.rules import ALL, counted_input, find_rule
 from ort_host_numba_jit.frontend.shape_arithmetic import Known
-from ort_host_numba_jit.frontend.tracer import Labels, Tracer, check_size
+from ort_host_numba_jit.frontend.tracer import Labels, Ragged, Tracer, check_size
 from ort_host_numba_jit.ir.sizes import Dim, Size, Symbols, hold
 from ort_host_numba_jit.ir.steps import Step, WriteSizes
 from ort_host_numba_jit.ir.views import View, constant_view
 from ort_host_numba_jit.runtime.executable import Output
-from ort_host_numba_jit.runtime.sizes import MOST_KNOWN_ELEMENTS, describe
+from ort_host_numba_jit.runtime.sizes import MOST_KNOWN_ELEMENTS, count_nonzero, describe
 from ort_host_numba_jit.runtime.store import UserFunction
 from ort_host_numba_jit.runtime.variant import Unsupported
 
@@ -39,24 +40,25 @@ def lower(
     graph: GraphViewer,
     inputs: Sequence[Array],
     threads: int,
-    needed: Collection[str],
+    survey: Survey,
     t: Tracer,
     symbols: Symbols,
     *,
     is_general: bool,
 ) -> Lowered:
-    """`needed` has the values that decide a shape or a branch.
+    """Broadcasting treats 1 unlike other sizes, so the guards of an example with a free size of 1 would admit no other.
 
-    Broadcasting treats 1 unlike other sizes, so the guards of an example with a free size of 1 would admit no other.
     A lowering that `is_general` makes up a larger size for it, and its guards then admit 1 wherever that is no
     different. Otherwise that size is fixed.
     """
-    return _Lowering(t, needed, symbols, is_general).lower(graph, inputs, threads)
+    return _Lowering(t, survey, symbols, is_general).lower(graph, inputs, threads)
 
 
-def has_free_ones(graph: GraphViewer, inputs: Sequence[Array], needed: Collection[str]) -> bool:
+def has_free_ones(graph: GraphViewer, inputs: Sequence[Array], survey: Survey) -> bool:
     """Whether `is_general` makes a difference."""
-    data = [(name, array) for name, array in zip(graph.inputs, inputs, strict=True) if name not in needed]
+    data = [(name, array) for name, array in zip(graph.inputs, inputs, strict=True) if name not in survey.needed]
+    if any(count_nonzero(inputs[position]) == 1 for position in survey.deciding.counted):
+        return True
     return any(size == 1 != label for name, array in data for label, size in _labelled_sizes(graph, name, array))
 
 
@@ -67,30 +69,39 @@ def _labelled_sizes(graph: GraphViewer, name: str, array: Array) -> list[tuple[i
 
 
 class _Lowering:
-    def __init__(self, tracer: Tracer, needed: Collection[str], symbols: Symbols, is_general: bool) -> None:
+    def __init__(self, tracer: Tracer, survey: Survey, symbols: Symbols, is_general: bool) -> None:
         self._is_general = is_general
         self.symbols = symbols
         self._tracer = tracer
-        self._needed = needed
+        self._needed, self._deciding = survey.needed, survey.deciding
         self._views: dict[str, View] = {}
         self._known: dict[str, Known] = {}
         self._strings: dict[str, Sequence[str]] = {}
-        self._ragged: set[str] = set()
+        self._counts: dict[str, Dim] = {}
+        self._lengths: dict[str, View | None] = {}
+        """Of the values that are `Ragged`."""
 
     def lower(self, graph: GraphViewer, inputs: Sequence[Array], threads: int) -> Lowered:
-        known = [position for position, name in enumerate(graph.inputs) if name in self._needed]
-        numbers = enumerate(describe(inputs, known, threads))
+        numbers = enumerate(describe(inputs, self._deciding, threads))
         thread_count = self.symbols.argument(*next(numbers), least=1, name="threads")
         self._bind_shapes(graph, inputs, numbers)
-        for position in known:
+        for position in self._deciding.counted:
+            self._counts[graph.inputs[position]] = self._size(*next(numbers))
+        for position in self._deciding.known:
             self._bind_elements(graph, graph.inputs[position], inputs[position], numbers)
         self._walk(graph)
-        named = [
-            (name, self._output(self._view(graph, name), n, len(inputs)))
-            for n, name in enumerate(graph.outputs, len(inputs))
-        ]
-        outputs = [Output(view.dtype.name, self._strings.get(name, ()), name in self._ragged) for name, view in named]
-        results = [view for _, view in named]
+        lengths = [*dict.fromkeys(filter(None, map(self._lengths.get, graph.outputs)))]
+        views = [*(self._view(graph, name) for name in graph.outputs), *lengths]
+        results = [self._output(view, argument, len(inputs)) for argument, view in enumerate(views, len(inputs))]
+        outputs = [Output(view.dtype.name) for view in results]
+        for position, name in enumerate(graph.outputs):
+            length = self._lengths.get(name)
+            outputs[position] = replace(
+                outputs[position],
+                strings=self._strings.get(name, ()),
+                is_ragged=name in self._lengths,
+                length=len(graph.outputs) + lengths.index(length) if length else None,
+            )
         return Lowered(self._tracer.steps, results, outputs, self.symbols, thread_count, self._tracer.functions)
 
     def _bind_shapes(self, graph: GraphViewer, inputs: Sequence[Array], numbers: Iterator[tuple[int, int]]) -> None:
@@ -101,14 +112,16 @@ class _Lowering:
             shape: list[Dim] = []
             for label, _ in _labelled_sizes(graph, name, array):
                 number, value = next(numbers)
-                if value == label or value < (1 if self._is_general else 2) or name in self._needed:
-                    shape.append(int(self.symbols.argument(number, value, name=f"n{number}")))
-                    continue
-                example = _MADE_UP_SIZE if value == 1 else value
-                size = self.symbols.argument(number, example, least=1, name=f"n{number}", typical=value)
-                twin = named.setdefault((label, value), size) if label else size
+                size = self._size(number, value, is_fixed=value == label or name in self._needed)
+                twin = named.setdefault((label, value), size) if label and isinstance(size, Size) else size
                 shape.append(twin if twin == size else size)
             self._views[name] = View.dense(array.dtype, shape, name=f"input{position}", argument=position)
+
+    def _size(self, number: int, value: int, *, is_fixed: bool = False) -> Dim:
+        if is_fixed or value < (1 if self._is_general else 2):
+            return int(self.symbols.argument(number, value, name=f"n{number}"))
+        example = _MADE_UP_SIZE if value == 1 else value
+        return self.symbols.argument(number, example, least=1, name=f"n{number}", typical=value)
 
     def _bind_elements(self, graph: GraphViewer, name: str, array: Array, numbers: Iterator[tuple[int, int]]) -> None:
         if int(self._views[name].size) > MOST_KNOWN_ELEMENTS:
@@ -141,6 +154,8 @@ class _Lowering:
                     self._known[name] = result
                 elif isinstance(result, Labels):
                     self._views[name], self._strings[name] = result.positions, result.strings
+                elif isinstance(result, Ragged):
+                    self._views[name], self._lengths[name] = result.room, result.length
                 elif name and result:
                     check_size(result.size)
                     self._views[name] = result
@@ -182,11 +197,13 @@ class _Lowering:
         if "body" in node.subgraphs:
             body = graph.subgraph(node, "body")
             inputs.insert(0, Body(body, partial(self._lower_body, body), partial(self._view, body)))
-        results = rule.function(self._tracer, *inputs, **rule.attributes(node))
+        keywords = rule.attributes(node)
+        if counted := counted_input(node):
+            constant = graph.constant(counted)
+            keywords["count"] = self._counts[counted] if constant is None else count_nonzero(constant)
+        results = rule.function(self._tracer, *inputs, **keywords)
         if node.op_type == "Range" and not node.domain:
             results = self._tracer.cast(results, self._known[node.inputs[0]].dtype)
-        if rule.is_ragged:
-            self._ragged.update(node.outputs)
         if rule.moves_labels and node.inputs[0] in self._strings:
             results = Labels(results, self._strings[node.inputs[0]])
         return results if isinstance(results, list | tuple) else [results]

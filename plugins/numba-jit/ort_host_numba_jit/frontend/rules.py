@@ -36,7 +36,8 @@ class Rule:
     weights. `check` may give a further reason to decline a node. A rule that `only_views` computes nothing.
     One that `gives_labels` may return `Labels` for an output of strings. One that `moves_labels` only selects or
     arranges the elements of its first input, so it may get their positions in place of strings. One that
-    `is_ragged` returns what `Output` says of such a result, and is a partition by itself.
+    `is_ragged` may return `Ragged` results, and so ends a partition. One with a `counted` input begins a partition, and
+    gets the number of its elements that are not zero, as the keyword `count`.
     """
 
     function: Callable[..., Any]
@@ -49,6 +50,7 @@ class Rule:
     gives_labels: bool = False
     moves_labels: bool = False
     is_ragged: bool = False
+    counted: int | None = None
 
     def attributes(self, node: Node) -> dict[str, Any]:
         return {name: node.attributes[name] for name in _keywords(self.function) if name in node.attributes}
@@ -84,6 +86,11 @@ def lowers(*op_types: str, domain: str = "", **settings: Any) -> Callable[[_Func
 
 def bodies(graph: GraphViewer, node: Node) -> Iterator[GraphViewer]:
     return (graph.subgraph(node, attribute) for attribute in node.subgraphs)
+
+
+def counted_input(node: Node) -> str | None:
+    rule = find_rule(node)
+    return node.inputs[rule.counted] if rule and rule.counted is not None else None
 
 
 def find_rule(node: Node) -> Rule | None:

@@ -165,10 +165,13 @@ def _split(node: Node, x: Array, split: Array | None = None) -> list[Array]:
     return np.split(x, np.cumsum(sizes)[:-1], axis)
 
 
-def _reduction(function: np.ufunc, start: int) -> Callable[..., Any]:
+def _reduction(function: Callable[[Dim, Dim], Dim], start: int | None = None) -> Callable[..., Any]:
     def reduce(node: Node, x: Array, axes: Array | None = None) -> Any:
         chosen = axes_of(node, axes) or (() if node.attributes.get("noop_with_empty_axes") else None)
-        return function.reduce(x, chosen, keepdims=bool(node.attributes["keepdims"]), initial=start)
+        if start is None and not x.size:
+            raise Unsupported("no size is the extreme of none")
+        combine = np.frompyfunc(function, 2, 1, identity=start)
+        return combine.reduce(x, chosen, keepdims=bool(node.attributes["keepdims"]), initial=start)
 
     return reduce
 
@@ -202,8 +205,10 @@ _FREE: dict[str, Callable[..., Any]] = {
     "Squeeze": lambda node, x, axes=None: x.squeeze(axes_of(node, axes) or None),
     "Transpose": lambda node, x: x.transpose(node.attributes.get("perm")),
     "Split": _split,
-    "ReduceProd": _reduction(np.multiply, 1),
-    "ReduceSum": _reduction(np.add, 0),
+    "ReduceProd": _reduction(operator.mul, 1),
+    "ReduceSum": _reduction(operator.add, 0),
+    "ReduceMax": _reduction(maximum),
+    "ReduceMin": _reduction(minimum),
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **_FREE,

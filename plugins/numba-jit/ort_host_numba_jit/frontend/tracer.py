@@ -41,6 +41,18 @@ class Labels:
     strings: Sequence[str]
 
 
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """A result whose size depends on the data, in `room` for the largest that it may be. No step reads one.
+
+    It is the first `length` elements. Without that, each row is a count and then that many elements, and the result
+    lists those, each after the index of its row.
+    """
+
+    room: View
+    length: View | None = None
+
+
 def check_size(elements: Dim) -> None:
     """A tensor that is never stored could be so large that its loop would overflow, or never end."""
     if elements > _MOST_ELEMENTS:

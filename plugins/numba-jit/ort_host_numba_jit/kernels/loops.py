@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,6 +66,15 @@ def strip_mine(k: Builder, start: Index, count: Index, body: Callable[[Strip], N
     if not is_fixed(rest, 0):
         with k.when(rest != 0):
             body(Strip(k, start + count - rest, lanes, k.first_lanes(rest, lanes)))
+
+
+@contextmanager
+def each_set_bit(k: Builder, bits: Value) -> Iterator[Value]:
+    """A loop over their positions, from the lowest."""
+    left = k.variable(bits)
+    with k.loop_while(lambda: left.value != 0):
+        yield k.intrinsic("llvm.cttz.i64", np.int64, 1, left.value, k.constant(True, bool))
+        left.value &= left.value - 1
 
 
 def is_multiple(count: Index, step: int) -> bool:

@@ -9,7 +9,7 @@ from ort_host_numba_jit.ir.steps import TopK
 from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.heaps import POSITION_BITS, POSITION_MASK, Entry, Heap, is_larger, ordered, packed
 from ort_host_numba_jit.kernels.kernel import emits
-from ort_host_numba_jit.kernels.loops import Strip
+from ort_host_numba_jit.kernels.loops import Strip, each_set_bit
 from ort_host_numba_jit.llvm import Builder, Index, Value
 
 _CYCLES_PER_CHOICE = 300
@@ -39,14 +39,9 @@ class TopKKernel:
             # A bit for each lane that may be better than the root. Most vectors have none.
             hopeful = k.variable((1 << k.minimum(self.length - start, lanes)) - 1)
             with k.when((start >= self.count) & (start + lanes <= self.length)):
-                is_better = self._key(k, Strip(k, start, lanes).load(row, stride)) < self._root()[0]
-                hopeful.value = 0
-                with k.when(is_better.any()):
-                    bits = k.constant([1 << lane for lane in range(lanes)], np.int32)
-                    hopeful.value = k.where(is_better, bits, 0).sum().astype(np.int64)
-            with k.loop_while(lambda: hopeful.value != 0):
-                position = start + k.intrinsic("llvm.cttz.i64", np.int64, 1, hopeful.value, k.constant(True, bool))
-                hopeful.value &= hopeful.value - 1
+                hopeful.value = (self._key(k, Strip(k, start, lanes).load(row, stride)) < self._root()[0]).bits()
+            with each_set_bit(k, hopeful.value) as lane:
+                position = start + lane
                 entry = self._entry(self._key(k, row[position * stride]), position)
                 with k.when(is_larger(self.heap[0], entry)):
                     self.heap.replace(k, 0, entry, self.count)

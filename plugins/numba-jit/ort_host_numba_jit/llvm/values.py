@@ -276,6 +276,11 @@ class Value:
             return mask
         return intrinsic(self.function, f"llvm.vector.reduce.or.{overload_suffix(BOOL, self.lanes)}", BOOL, 1, mask)
 
+    def bits(self) -> Value:
+        """An int64 with a bit for each lane of a mask."""
+        word = self.function.compute(f"bitcast {self} to i{self.lanes}")
+        return self.derive(f"zext i{self.lanes} {word} to i64", INT64, 1)
+
     def all(self) -> Value:
         return ~(~self.astype(BOOL)).any()
 

@@ -43,9 +43,16 @@ class Output:
     strings: Sequence[str] = ()
     """If there are any, the kernels compute positions among them."""
     is_ragged: bool = False
-    """Each row is a count, and then that many elements. The result lists them, each after the index of its row."""
+    """Whether the kernels fill only a part of it, as the front end's `Ragged` describes."""
+    length: int | None = None
+    """The position of the output that has its length. Those come last, and are no results of the partition."""
     updates: int | None = None
     """The position of an input in whose memory it may be computed."""
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the result is just what the kernels write."""
+        return not (self.strings or self.is_ragged)
 
 
 @dataclass(frozen=True)

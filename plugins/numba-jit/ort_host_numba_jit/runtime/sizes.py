@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, compress, count
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -66,10 +66,23 @@ _Decoded: TypeAlias = list[tuple[Callable[[int, int], int], int, int, int]]
 _shape_of = operator.attrgetter("shape")
 
 
-def describe(inputs: Sequence[Array], known: Sequence[int], threads: int) -> list[int]:
-    """The numbers on which a call's sizes depend: the threads, every dimension, and the `known` inputs' elements."""
+class Deciding(NamedTuple):
+    """The positions of the inputs that decide a shape or a branch, by their elements or by how many are not zero."""
+
+    known: Sequence[int] = ()
+    counted: Sequence[int] = ()
+
+
+def count_nonzero(array: Array) -> int:
+    """NumPy counts only bools in vectors."""
+    return int(np.count_nonzero(array.astype(bool, copy=False)))
+
+
+def describe(inputs: Sequence[Array], deciding: Deciding, threads: int) -> list[int]:
+    """The numbers on which a call's sizes depend: the threads, every dimension, the counts and the known elements."""
     numbers = [threads, *chain.from_iterable(map(_shape_of, inputs))]
-    for position in known:
+    numbers += [count_nonzero(inputs[position]) for position in deciding.counted]
+    for position in deciding.known:
         array = inputs[position]
         if array.size <= MOST_KNOWN_ELEMENTS and not array.dtype.hasobject:
             numbers += (array if array.dtype.kind in "iub" else array.view(f"i{array.itemsize}")).ravel().tolist()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
+from itertools import starmap, zip_longest
 from time import perf_counter_ns
 from typing import Any, TypeAlias
 
@@ -17,7 +17,7 @@ from ort_host_numba_jit.runtime import pool
 from ort_host_numba_jit.runtime.abi import CALL_WORDS, Status
 from ort_host_numba_jit.runtime.blocks import SMALL_BYTES, Block, allocate_block, spare_blocks, take_small_block
 from ort_host_numba_jit.runtime.executable import CODE, WORK, Executable
-from ort_host_numba_jit.runtime.finishing import finisher
+from ort_host_numba_jit.runtime.finishing import finishers
 from ort_host_numba_jit.runtime.loader import LoadedCode
 from ort_host_numba_jit.runtime.sizes import Reevaluator
 from ort_host_numba_jit.runtime.store import Store
@@ -65,7 +65,7 @@ class Variant:
         ]
         numbered = {form: number for number, form in enumerate(dict.fromkeys(forms))}
         self._forms, self._output_forms = [*numbered], [numbered[form] for form in forms]
-        self.finishers = [(n, finish) for n, finish in enumerate(map(finisher, executable.outputs)) if finish]
+        self.finishers = finishers(executable.outputs)
 
     def bind(self, numbers: Sequence[int]) -> Call | None:
         """The call with these numbers from `describe`, or None if they fail a guard."""
@@ -133,8 +133,8 @@ class Call:
                 spare_blocks.append(block)
         if failure:
             raise self.variant.error(*failure)
-        for position, finish in self.variant.finishers:
-            outputs[position] = finish(outputs[position])
+        for finish in self.variant.finishers:
+            finish(outputs)
         return outputs
 
     def run_lightly(self, inputs: Sequence[Array]) -> list[Array] | None:
@@ -144,17 +144,17 @@ class Call:
         spare_blocks.append(block)
         if failure:
             return None
-        for position, finish in self.variant.finishers:
-            outputs[position] = finish(outputs[position])
+        for finish in self.variant.finishers:
+            finish(outputs)
         return outputs
 
     def _bound_outputs(self, destinations: Sequence[Destination | None]) -> list[Any]:
         return [
             offer.tensor
-            if offer and offer.tensor.shape == shape and offer.input in (None, output.updates) and not output.strings
+            if offer and offer.tensor.shape == shape and offer.input in (None, output.updates) and output.is_final
             else np.empty(shape, dtype)
-            for offer, (shape, dtype), output in zip(
-                destinations, self.outputs, self.variant.executable.outputs, strict=True
+            for offer, (shape, dtype), output in zip_longest(
+                destinations, self.outputs, self.variant.executable.outputs
             )
         ]
 

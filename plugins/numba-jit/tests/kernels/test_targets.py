@@ -93,6 +93,8 @@ NODES = [
     node("CumSum", ["rows", "one"], ["running"]),
     node("TopK", ["rows", "length_64"], ["best", "ranks"]),
     node("NonMaxSuppression", ["boxes", "box_scores", "length_64", "step"], ["survivors"]),
+    node("NonZero", ["picture"], ["lit"]),
+    node("Unique", ["picture"], ["shades"]),
     node("ScatterElements", ["rows", "ranks", "best"], ["scattered"], axis=2, reduction="add"),
     node("Resize", ["image", "", "", "length_64"], ["resized"], axes=[2], mode="linear"),
     node("RoiAlign", ["photo", "regions", "owners"], ["aligned"], output_height=2, output_width=3),

@@ -9,7 +9,7 @@ from ort_host_numba_jit.frontend.operators.generators import positions
 from ort_host_numba_jit.frontend.operators.padding import along
 from ort_host_numba_jit.frontend.operators.reductions import reduce
 from ort_host_numba_jit.frontend.rules import FLOAT32, FLOATS, NUMBERS, lowers
-from ort_host_numba_jit.frontend.tracer import Tracer, layout_of
+from ort_host_numba_jit.frontend.tracer import Ragged, Tracer, layout_of
 from ort_host_numba_jit.ir.arithmetic import is_fixed, product
 from ort_host_numba_jit.ir.sizes import Dim, maximum, minimum
 from ort_host_numba_jit.ir.steps import Accumulate, Suppress, TopK
@@ -68,7 +68,7 @@ def non_max_suppression(
     threshold: View | None = None,
     *,
     center_point_box: int,
-) -> View:
+) -> Ragged:
     if scores.rank != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise InvalidArgument(f"boxes of shape {list(boxes.shape)} do not fit scores of shape {list(scores.shape)}")
     room = 0 if limit is None else minimum(maximum(limit.item(), 0), scores.shape[2])
@@ -77,7 +77,7 @@ def non_max_suppression(
     t.add(
         Suppress(chosen, boxes, scores, most_overlap, threshold and t.reshape(threshold, [1]), bool(center_point_box))
     )
-    return chosen
+    return Ragged(chosen)
 
 
 @lowers("CumSum", "CumProd", dtypes=NUMBERS, known=[1])

@@ -28,6 +28,7 @@ from ort_host_numba_jit.ir.steps.products import (
 from ort_host_numba_jit.ir.steps.recurrence import Cell, GruCell, LstmCell, Recurrence
 from ort_host_numba_jit.ir.steps.reductions import Extremes, Normalize, Reduce, Softmax
 from ort_host_numba_jit.ir.steps.repeats import Barrier, Repeat, Turn
+from ort_host_numba_jit.ir.steps.selection import Distinct, Locate
 from ort_host_numba_jit.ir.steps.signals import Fourier
 from ort_host_numba_jit.ir.steps.similarities import Coupling, Decisions, Distances, Search
 from ort_host_numba_jit.ir.steps.tables import ByTable
@@ -53,6 +54,7 @@ __all__ = [
     "Decisions",
     "Decode",
     "Distances",
+    "Distinct",
     "Dots",
     "ExpertProduct",
     "Extremes",
@@ -63,6 +65,7 @@ __all__ = [
     "IntegerBlockProduct",
     "IntegerWinograd",
     "JoinParts",
+    "Locate",
     "Lookup",
     "LstmCell",
     "Map",
