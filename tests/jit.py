@@ -19,6 +19,8 @@ from ort_host_numba_jit.llvm.objects import compile_modules, module_of
 from ort_host_numba_jit.passes.scratch import ScratchPlan
 from ort_host_numba_jit.runtime import finishing, pool, system
 from ort_host_numba_jit.runtime.loader import LoadedCode
+from ort_host_numba_jit.runtime.resident import resident
+from ort_host_numba_jit.runtime.sizes import describe
 from ort_host_numba_jit.runtime.variant import Call, Variant
 
 HOST = codegen.host_target()
@@ -58,7 +60,7 @@ def load(emitter, target=HOST):
 
 
 def install_pool():
-    pool.install(link(compile_modules([module_of(emitter, HOST) for emitter in linking.POOL], HOST)))
+    resident.load(link(compile_modules([module_of(emitter, HOST) for emitter in linking.POOL], HOST)))
 
 
 def plan_apart(steps):
@@ -90,9 +92,9 @@ def guard_bytes():
         extents[id(executable)] = size_program(lowered.symbols, sizes)
         return executable
 
-    def bind(variant, numbers, plain=Variant.bind):
-        if call := plain(variant, numbers):
-            extents[id(call)] = extents[id(variant.executable)](numbers)
+    def bind(variant, inputs, threads, deciding, last, plain=Variant.bind):
+        if call := plain(variant, inputs, threads, deciding, last):
+            extents[id(call)] = extents[id(variant.executable)](describe(inputs, threads, deciding))
         return call
 
     def execute(call, stop_flag, _, inputs, outputs, *rest, plain=Call._execute):

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence, Set
 from contextvars import Context, copy_context
 from functools import partial
+from itertools import compress, count
+from operator import is_not
 from time import perf_counter_ns
 from typing import Any, NamedTuple, TypeAlias
 
@@ -65,6 +67,9 @@ class PreparedModel:
         runtime.finish_uploads()
         graph.constants.clear()
         self.inputs: Sequence[Located] = list(inputs)
+        self.input_devices: dict[str, list[Device]] = {}
+        for name, device in inputs:
+            self.input_devices.setdefault(name, []).append(device)
         self.homes = dict(reversed(self._results))
         self.transfers = runtime.transfers
         self._graph, self._placement, self._runtime = graph, placement, runtime
@@ -169,7 +174,7 @@ class PreparedModel:
             arguments = [self._on(device, copies[name], COMPUTE_QUEUE) for name, device in self.inputs]
             owners = device_owners(feeds.values()) | self._runtime.uploaded
         else:
-            arguments, owners = [feeds[name] for name, _ in self.inputs], set()
+            arguments, owners = [*map(feeds.__getitem__, self.input_devices)], set()
         plan = self._plan
         if bound.offers:
             plan, takers = self._plan_with_destinations
@@ -179,11 +184,8 @@ class PreparedModel:
 
         values: list[Any] = list(bound.targets)
         places = self._result_places
-        missing = [
-            (position, name, target)
-            for position, (name, target) in enumerate(zip(names, values, strict=True))
-            if name not in places or results[places[name][0][1]] is not target
-        ]
+        computed = map(dict(zip(reversed(self._result_names), reversed(results), strict=True)).get, names)
+        missing = [*compress(zip(count(), names, values), map(is_not, computed, values))]
         for _, name, _ in missing:
             if name not in copies:
                 found = [(device, results[place]) for device, place in places.get(name, ())]

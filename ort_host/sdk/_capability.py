@@ -49,8 +49,8 @@ class NodeComputeInfo:
     The positions in `cpu_inputs` and `cpu_outputs` are in host memory whatever the provider's device.
 
     Where the node is the whole model, a plain run may first give `repeat` the caller's objects, unchecked. If they are
-    arrays of dtypes and shapes that `compute` has had, it may return a list of new, contiguous outputs. Otherwise, and
-    for any error, it returns None, and `compute` gets the call.
+    arrays of dtypes and ranks that `compute` has had, with the sizes that the graph's input types fix, it may return a
+    list of new, contiguous outputs. Otherwise, and for any error, it returns None, and `compute` gets the call.
     """
 
     compute: Callable[..., Sequence[Any]]

@@ -64,3 +64,14 @@ def test_a_run_with_options_or_after_closing_takes_no_shortcut(session):
     session.close()
     with pytest.raises(Fail, match="closed"):
         session.run(None, FEED)
+
+
+def test_a_new_shape_skips_the_plan_only_with_the_sizes_that_the_model_fixes():
+    model = make_model([node("Tanh", ["x"], ["y"])], {"x": X})
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    session, large = ort_host.InferenceSession(model), np.ones((50_000, 3), np.float32)
+    session.run(None, {"x": X})
+    with mock.patch.object(PreparedModel, "run", None):
+        np.testing.assert_allclose(session.run(None, {"x": large})[0], np.tanh(large), 1e-6)
+    with pytest.raises(InvalidArgument, match="has the shape"):
+        session.run(None, {"x": large.reshape(-1, 5)})

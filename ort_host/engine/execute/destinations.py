@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -61,6 +63,7 @@ class BoundMemory:
         self._targets: dict[str, Tensor] = {}
         self._feed_extents: dict[str, Extent] = {}
         self._target_extents: dict[str, Extent] = {}
+        self._starts, self._reaches = list[int](), [0]
 
     def update(self, feeds: Mapping[str, Any], targets: Mapping[str, Tensor | Device]) -> None:
         """Takes note of the feeds and the targets that have changed."""
@@ -71,12 +74,20 @@ class BoundMemory:
             *_rebind(self._feeds, self._feed_extents, feeds, feeds),
             *_rebind(self._targets, self._target_extents, targets, tensors),
         ]
+        if targets:
+            spans = sorted(extent[:2] for extent in self._target_extents.values())
+            self._starts, self._reaches = [low for low, _ in spans], [0, *accumulate((high for _, high in spans), max)]
         if len(touched) > len(self._writers):
             stale = {*self._writers}
         else:
-            stale = {*targets, *(name for extent in touched for name in _overlapping(extent, self._target_extents))}
+            near = [extent for extent in touched if self._may_touch_a_target(extent)]
+            stale = {*targets, *(name for extent in near for name in _overlapping(extent, self._target_extents))}
         for name in stale & self._writers.keys():
             self._offer(self._writers[name], self._destination(name))
+
+    def _may_touch_a_target(self, extent: Extent) -> bool:
+        """By bisection, since a decoder rebinds a few feeds for each token, beside many caches."""
+        return self._reaches[bisect_left(self._starts, extent[1])] > extent[0]
 
     def _destination(self, name: str) -> Destination | None:
         writer, tensor = self._writers[name], self._targets.get(name)

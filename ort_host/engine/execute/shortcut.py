@@ -7,7 +7,7 @@ from ort_host.engine.execute.executor import Instruction
 
 
 class Shortcut(NamedTuple):
-    """`repeat` serves only inputs like some that it has had, and those have passed the session's checks."""
+    """`repeat` serves only inputs that would pass the session's checks."""
 
     repeat: Callable[..., list[Any] | None]
     inputs: Sequence[str]
@@ -22,7 +22,7 @@ class Shortcut(NamedTuple):
             return repeat(*map(feeds.get, inputs))
         if len(set(names)) < len(names) or not (results := repeat(*map(feeds.get, inputs))):
             return None
-        return [results[outputs.index(name)] for name in names]
+        return [*map(dict(zip(outputs, results, strict=True)).__getitem__, names)]
 
 
 def find_shortcut(

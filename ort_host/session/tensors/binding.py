@@ -40,7 +40,7 @@ class IOBinding:
         """If the model reads this input on one device only, it is uploaded now, once for all runs."""
         prepared = self._session._prepared
         value = self._session._signature.check_input(name, arr_on_cpu)
-        devices = [device for fed, device in prepared.inputs if fed == name]
+        devices = prepared.input_devices.get(name, ())
         if len(devices) == 1 and devices[0] != CPU:
             value = prepared.transfers.to_device(value, devices[0], UPLOAD_QUEUE)
             # The caller may change its array as soon as this returns.

@@ -79,7 +79,8 @@ class Compiler:
             if is_interruption(error):
                 raise
             return None
-        return None if self.last_guards()(describe(inputs, self._survey.deciding, threads)) is None else scheduled
+        numbers = describe(inputs, threads, self._survey.deciding.numbers(inputs))
+        return None if self.last_guards()(numbers) is None else scheduled
 
 
 def _with_fused_body(step: Step) -> Step:

@@ -14,6 +14,7 @@ from ort_host_numba_jit.ir.steps import Gather, Step, UserCall
 from ort_host_numba_jit.ir.target import Target
 from ort_host_numba_jit.ir.views import Buffer, View
 from ort_host_numba_jit.kernels.arguments import Word
+from ort_host_numba_jit.kernels.binder import Bind
 from ort_host_numba_jit.kernels.entry import Entry
 from ort_host_numba_jit.kernels.kernel import Launch
 from ort_host_numba_jit.kernels.pool import Driver, Worker
@@ -27,7 +28,7 @@ from ort_host_numba_jit.runtime.executable import CODE, CallSite, Executable
 
 _CYCLES_PER_TASK = 6000
 _TASKS_PER_THREAD = 64
-POOL = Driver(), Worker(), Entry()
+POOL = Driver(), Worker(), Entry(), Bind()
 
 
 def link_executable(
@@ -65,7 +66,9 @@ def link_executable(
     outputs = [replace(output, updates=updates.get(view.buffer)) for output, view in pairs]
     work = size_program(lowered.symbols, [figure for each in launches for figure in _work(each.step)])
     sites = [*map(_site, launches)]
-    return Executable(code, pool_code, sizes, words, sized_words, table.relocations, sites, outputs, shapes, work)
+    return Executable(
+        code, pool_code, lowered.signature, sizes, words, sized_words, table.relocations, sites, outputs, shapes, work
+    )
 
 
 class _Table:

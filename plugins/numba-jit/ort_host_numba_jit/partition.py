@@ -5,11 +5,11 @@ from __future__ import annotations
 import pickle
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy import ndarray
@@ -20,13 +20,14 @@ from ort_host.sdk import (
     Fail,
     GraphViewer,
     InvalidArgument,
+    Run,
     SavedPartition,
     SessionContext,
     current_run,
     delay_forks,
     is_interruption,
 )
-from ort_host_numba_jit.runtime.sizes import Deciding, SizeProgram, count_nonzero, describe
+from ort_host_numba_jit.runtime.sizes import Deciding, Signature, SizeProgram, describe, signature_of
 from ort_host_numba_jit.runtime.store import Store
 from ort_host_numba_jit.runtime.variant import PROVIDER, Call, Destinations, NotFinite, Unsupported, Variant
 
@@ -35,10 +36,8 @@ if TYPE_CHECKING:
     from ort_host_numba_jit.ir.target import Target
 
 _MOST_VARIANTS = 48
-_MOST_CACHED_CALLS = 128
 
-_kind = attrgetter("ndim", "dtype")
-_is_contiguous = attrgetter("flags.c_contiguous")
+_PLAIN_RUN = Run()
 _clock = count()
 
 
@@ -46,14 +45,12 @@ _clock = count()
 class _Entry:
     """Without a variant, it stands for the calls whose lowering would fail as one did."""
 
-    signature: Hashable
+    signature: Signature
     guards: SizeProgram
     variant: Variant | None
     last_use: int = 0
-
-
-_Match: TypeAlias = tuple[_Entry, Call, bool]
-"""With whether all inputs are contiguous."""
+    call: Call | None = None
+    """The last one."""
 
 
 class _Declined(Exception):
@@ -71,15 +68,14 @@ class Partition:
         target: Target | None,
     ) -> None:
         self._read_graph = graph
-        self._deciding = deciding
+        self._deciding, self._deciders = deciding, [*deciding.known, *deciding.counted]
         self._store = store
-        self._context = context
+        self._context, self._threads = context, context.threads
         self._allocator = allocator
         self._target = target
         self._entries: Sequence[_Entry] = ()
-        """The newest first. It is replaced, never changed, so that a call can search it without the lock."""
-        self._matches: dict[Hashable, _Match] = {}
-        self._has_light_calls = False
+        """The oldest first, so that a call keeps its variant. It is replaced, never changed, and so needs no lock."""
+        self._has_given_up = False
         self._fallback: Callable[..., Sequence[Any]] | None = None
         self._graph_once_read: GraphViewer | None = None
         self._compiler: Compiler | None = None
@@ -93,8 +89,8 @@ class Partition:
         deciding, executables, recipes, spares = pickle.loads(saved.data)
         partition = cls(graph, deciding, Store(dict(saved.arrays), recipes, spares=spares), context, allocator, None)
         partition._entries = [
-            _Entry(signature, executable.sizes, Variant(executable, partition._store))
-            for signature, executable in executables
+            _Entry(executable.signature, executable.sizes, Variant(executable, partition._store))
+            for executable in executables
         ]
         return partition
 
@@ -102,17 +98,21 @@ class Partition:
         with delay_forks(), self._compiling:
             if self._store.functions:
                 return None
-            executables = [(entry.signature, entry.variant.executable) for entry in self._entries if entry.variant]
+            executables = [entry.variant.executable for entry in self._entries if entry.variant]
             data = pickle.dumps((self._deciding, executables, self._store.recipes, self._store.spares))
             return SavedPartition(data, self._store.for_saving())
 
     def run(self, *inputs: Array, destinations: Destinations = None) -> Sequence[Any]:
-        if (key := self._form(inputs)) is None:
-            return self._fall_back("a value whose type was unknown is no tensor")(*inputs)
+        arrays, call = inputs, None
         try:
-            entry, call, is_contiguous = self._matches.get(key) or self._find_match(key, inputs)
-            entry.last_use = next(_clock)
-            arrays = inputs if is_contiguous else [*map(np.ascontiguousarray, inputs)]
+            if (call := self._find(inputs)) is None:
+                if not all(isinstance(array, ndarray) for array in inputs):
+                    return self._fall_back("a value whose type was unknown is no tensor")(*inputs)
+                arrays = tuple(np.asarray(array, order="C") for array in inputs)
+                call = self._find(arrays) or self._find_or_compile(arrays)
+            if self._has_given_up:
+                self._has_given_up = False
+                self._context.take_back(self._graph, PROVIDER)
             return call.run(arrays, self._allocator, current_run(), destinations)
         except (_Declined, OverflowError) as error:
             _raise_if_interrupted(error)
@@ -120,72 +120,64 @@ class Partition:
         except NotFinite as error:
             reason = str(error)
         except Unsupported as error:
-            reason, entry.variant = str(error), None
+            reason = str(error)
+            for entry in self._entries:
+                if call and entry.variant is call.variant:
+                    entry.variant = entry.call = None
         return self._fall_back(reason)(*inputs)
 
     def repeat(self, *inputs: Any) -> list[Array] | None:
-        if self._has_light_calls and (match := self._matches.get(self._form(inputs))):
-            entry, call, is_contiguous = match
-            if call.is_light and is_contiguous:
-                entry.last_use = next(_clock)
-                return call.run_lightly(inputs)
+        """The guards hold the sizes that the graph fixes. A user's function must not be called twice for one error."""
+        try:
+            if not (self._has_given_up or self._store.functions) and (call := self._find(inputs)):
+                return call.run(inputs, self._allocator, _PLAIN_RUN, None)
+        except Exception as error:
+            _raise_if_interrupted(error)
         return None
 
-    def _form(self, inputs: Sequence[Any]) -> Hashable | None:
-        """What decides the variant and its table."""
-        form: list[Hashable] = []
-        for array in inputs:
-            if not isinstance(array, ndarray):
+    def _find(self, inputs: tuple[Any, ...]) -> Call | None:
+        deciding = []
+        if self._deciders:
+            if not all(isinstance(inputs[position], ndarray) for position in self._deciders):
                 return None
-            form += array.shape, array.dtype, array.flags.c_contiguous
-        known, counted = self._deciding
-        for position in known:
-            form.append(inputs[position].tobytes())
-        for position in counted:
-            form.append(count_nonzero(inputs[position]))
-        return tuple(form)
+            deciding = self._deciding.numbers(inputs)
+        for entry in self._entries:
+            if (variant := entry.variant) and (call := variant.bind(inputs, self._threads, deciding, entry.call)):
+                entry.call, entry.last_use = call, next(_clock)
+                return call
+        return None
 
-    def _find_match(self, key: Hashable, inputs: Sequence[Array]) -> _Match:
-        numbers = describe(inputs, self._deciding, self._context.threads)
-        signature = (len(numbers), *map(_kind, inputs))
-        if (found := self._search(signature, numbers)) is None:
-            # A child could not finish what another thread began inside LLVM.
-            with delay_forks(), self._compiling:
-                if (found := self._search(signature, numbers)) is None:
-                    self._add(self._compile(signature, inputs))
-                    found = self._search(signature, numbers)
-        assert found is not None, "a call passes the guards that it left itself"
-        if self._fallback is not None:
-            self._context.take_back(self._graph, PROVIDER)
-        if len(self._matches) >= _MOST_CACHED_CALLS:
-            self._matches.clear()
-        self._has_light_calls |= found[1].is_light
-        match = self._matches[key] = (*found, all(map(_is_contiguous, inputs)))
-        return match
+    def _find_or_compile(self, inputs: tuple[Array, ...]) -> Call:
+        deciding = self._deciding.numbers(inputs)
+        signature, numbers = signature_of(inputs, deciding), describe(inputs, self._threads, deciding)
+        self._raise_if_declined(signature, numbers)
+        # A child could not finish what another thread began inside LLVM.
+        with delay_forks(), self._compiling:
+            if (call := self._find(inputs)) is None:
+                self._raise_if_declined(signature, numbers)
+                self._add(self._compile(signature, inputs))
+                if (call := self._find(inputs)) is None:
+                    self._raise_if_declined(signature, numbers)
+        assert call is not None, "a call passes the guards that it left itself"
+        return call
 
-    def _search(self, signature: Hashable, numbers: Sequence[int]) -> tuple[_Entry, Call] | None:
-        """Variants come first, because a lowering that failed early has left few guards."""
-        entries = [entry for entry in self._entries if entry.signature == signature]
-        for entry in entries:
-            if (variant := entry.variant) and (call := variant.bind(numbers)):
-                return entry, call
-        for entry in entries:
-            if not entry.variant and entry.guards(numbers) is not None:
+    def _raise_if_declined(self, signature: Signature, numbers: Sequence[int]) -> None:
+        """Only for a call that no variant serves, because a lowering that failed early has left few guards."""
+        for entry in self._entries:
+            if not entry.variant and entry.signature == signature and entry.guards(numbers) is not None:
                 entry.last_use = next(_clock)
                 raise _Declined
-        return None
 
     def _add(self, entry: _Entry) -> None:
         """Makes room by dropping the least recently used, whose code is freed once no call is in it."""
         entry.last_use = next(_clock)
-        entries = [entry, *self._entries]
+        entries = [*self._entries, entry]
         if len(entries) > _MOST_VARIANTS:
             stale = min(self._entries, key=attrgetter("last_use"))
             entries.remove(stale)
             if stale.variant:
                 needed = {symbol for kept in entries if kept.variant for symbol in kept.variant.weights}
                 self._store.forget(stale.variant.weights.keys() - needed)
-            self._matches.clear()
         self._entries = entries
 
     @property
@@ -201,12 +193,12 @@ class Partition:
                 self._graph_once_read = graph
             return self._graph_once_read
 
-    def _compile(self, signature: Hashable, inputs: Sequence[Array]) -> _Entry:
+    def _compile(self, signature: Signature, inputs: Sequence[Array]) -> _Entry:
         try:
             from ort_host_numba_jit.compiler import Compiler
 
             self._compiler = self._compiler or Compiler(self._graph, self._target, self._store)
-            variant = Variant(self._compiler.compile(inputs, self._context.threads), self._store)
+            variant = Variant(self._compiler.compile(inputs, self._threads), self._store)
         except MemoryError:
             raise
         except Exception as error:
@@ -231,11 +223,11 @@ class Partition:
         return self._compiler.last_guards() if self._compiler else SizeProgram((), (), (), ())
 
     def _fall_back(self, reason: str) -> Callable[..., Sequence[Any]]:
-        """The next call that has a variant finds no match, and so takes the partition back."""
-        self._matches.clear()
+        """The next call that has a variant takes the partition back."""
         if self._fallback is None:
             with delay_forks(), self._compiling:
                 self._fallback = self._fallback or self._context.fall_back(self._graph, PROVIDER, reason)
+        self._has_given_up = True
         return self._fallback
 
 

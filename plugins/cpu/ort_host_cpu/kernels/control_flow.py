@@ -27,17 +27,17 @@ def loop(info: OpKernelInfo) -> Compute:
     body, input_count = info.subgraphs["body"], len(info.node.inputs)
     state_count = max(input_count - 2, 0)
     row_types = _body_types(info, "outputs")[1 + state_count :]
-    counter_shape, condition_shape = ((1,) if found.shape else () for found in _body_types(info, "inputs")[:2])
+    counter_rank, condition_rank = (1 if found.shape else 0 for found in _body_types(info, "inputs")[:2])
 
     def compute(*arguments: Any) -> tuple[Any, ...]:
         trips, condition = (*arguments[:input_count], None, None)[:2]
         state, outer = arguments[2:input_count], arguments[input_count:]
         limit = np.inf if trips is None else scalar(trips, "the trip count")
-        condition = np.full(condition_shape, condition is None or scalar(condition, "the condition"))
+        condition = np.array(condition is None or scalar(condition, "the condition"), ndmin=condition_rank)
         run, rows = current_run(), list[Sequence[Array]]()
         while len(rows) < limit and scalar(condition, "the condition"):
             run.raise_if_terminated()
-            results = body(np.full(counter_shape, len(rows), np.int64), condition, *state, *outer)
+            results = body(np.array(len(rows), np.int64, ndmin=counter_rank), condition, *state, *outer)
             condition, state = results[0], results[1 : 1 + state_count]
             rows.append(results[1 + state_count :])
         return *state, *_stack(rows, row_types)

@@ -18,7 +18,7 @@ from ort_host_numba_jit.ir.sizes import Dim, Size, Symbols, hold
 from ort_host_numba_jit.ir.steps import Step, WriteSizes
 from ort_host_numba_jit.ir.views import View, constant_view
 from ort_host_numba_jit.runtime.executable import Output
-from ort_host_numba_jit.runtime.sizes import MOST_KNOWN_ELEMENTS, count_nonzero, describe
+from ort_host_numba_jit.runtime.sizes import MOST_KNOWN_ELEMENTS, Signature, count_nonzero, describe, signature_of
 from ort_host_numba_jit.runtime.store import UserFunction
 from ort_host_numba_jit.runtime.variant import Unsupported
 
@@ -27,6 +27,7 @@ _MADE_UP_SIZE = 37  # It is unlikely to equal another size by chance, or to be t
 
 @dataclass(frozen=True, eq=False)
 class Lowered:
+    signature: Signature
     steps: Sequence[Step]
     results: Sequence[View]
     """Each is a whole buffer of its own."""
@@ -82,7 +83,8 @@ class _Lowering:
         """Of the values that are `Ragged`."""
 
     def lower(self, graph: GraphViewer, inputs: Sequence[Array], threads: int) -> Lowered:
-        numbers = enumerate(describe(inputs, self._deciding, threads))
+        deciding = self._deciding.numbers(inputs)
+        numbers, signature = enumerate(describe(inputs, threads, deciding)), signature_of(inputs, deciding)
         thread_count = self.symbols.argument(*next(numbers), least=1, name="threads")
         self._bind_shapes(graph, inputs, numbers)
         for position in self._deciding.counted:
@@ -102,7 +104,9 @@ class _Lowering:
                 is_ragged=name in self._lengths,
                 length=len(graph.outputs) + lengths.index(length) if length else None,
             )
-        return Lowered(self._tracer.steps, results, outputs, self.symbols, thread_count, self._tracer.functions)
+        return Lowered(
+            signature, self._tracer.steps, results, outputs, self.symbols, thread_count, self._tracer.functions
+        )
 
     def _bind_shapes(self, graph: GraphViewer, inputs: Sequence[Array], numbers: Iterator[tuple[int, int]]) -> None:
         named: dict[tuple[object, int], Size] = {}

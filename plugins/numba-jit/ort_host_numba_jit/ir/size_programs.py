@@ -6,6 +6,8 @@ from functools import partial, reduce
 from ort_host_numba_jit.ir.sizes import Dim, Guard, Size, Symbols, identity
 from ort_host_numba_jit.runtime.sizes import SizeProgram
 
+_HUGE = 2**62
+
 
 def size_program(symbols: Symbols, results: Sequence[Dim]) -> SizeProgram:
     code = _Assembler()
@@ -52,6 +54,8 @@ class _Assembler:
     def sides(self, size: Size) -> tuple[int, int]:
         """Two whose difference it is. Most guards compare one dimension with another, and so need no arithmetic."""
         left, right = ({term: sign * n for term, n in size.terms.items() if sign * n > 0} for sign in (1, -1))
+        if abs(constant := size.terms.get((), 0)) > _HUGE:  # Guards against wrapping must not overflow themselves.
+            left[()], right[()] = constant // 2, constant // 2 - constant
         return self._polynomial(left), self._polynomial(right)
 
     def _polynomial(self, terms: Mapping[tuple[int, ...], int]) -> int:

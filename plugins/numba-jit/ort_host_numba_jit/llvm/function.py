@@ -8,6 +8,7 @@ from itertools import count
 
 from ort_host_numba_jit.ir.target import Target
 
+_ATTRIBUTES = 'nounwind "no-jump-tables"="true"'  # Those would need relocations of their own.
 # Windows grows a stack only page by page, which LLVM knows of x86 from the triple. macOS wants a chain of frames.
 _ARM_ATTRIBUTES = '"probe-stack"="inline-asm" "frame-pointer"="all"'
 
@@ -53,7 +54,7 @@ class Function:
         self.start_block(label)
 
     def module(self) -> str:
-        attributes = f"nounwind {_ARM_ATTRIBUTES}" if self.target.is_arm else "nounwind"
+        attributes = f"{_ATTRIBUTES} {_ARM_ATTRIBUTES}" if self.target.is_arm else _ATTRIBUTES
         header = f"define i64 @kernel(ptr %args, ptr %bases, i64 %task, ptr %local) {attributes} {{"
         body = [*self.prologue, *self.lines, "ret i64 0"]
         return "\n".join([f'target triple = "{self.target.triple}"', header, *body, "}", *self._declarations.values()])

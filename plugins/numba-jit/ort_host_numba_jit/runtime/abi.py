@@ -36,6 +36,15 @@ class Status(IntEnum):
     """Only from the driver, before a step: there are idle cores, but other runs have all the crews."""
 
 
+class Known(IntEnum):
+    """What the built-in functions must know of their process. Their `self` is the address of these words."""
+
+    DRIVER = 0
+    ARRAY_TYPE = 1
+    HEADER_BYTES = 2
+    """Of every Python object."""
+
+
 MAX_THREADS = 1024
 
 LINE_WORDS = 16

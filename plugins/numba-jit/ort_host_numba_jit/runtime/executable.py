@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ort_host_numba_jit.runtime.sizes import SizeProgram
+from ort_host_numba_jit.runtime.sizes import Signature, SizeProgram
 
 CODE = "code"
 """The symbol of an executable's own machine code. The others are weights, and users' functions."""
@@ -57,7 +57,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Executable:
-    """One variant of a partition. It serves every call that passes the guards in `sizes`.
+    """One variant of a partition. It serves every call that has its `signature` and passes the guards in `sizes`.
 
     The first results of `sizes` are the bytes of scratch memory, the bytes of each thread's local memory, and the
     cycles of the longest kernel call.
@@ -65,7 +65,8 @@ class Executable:
 
     code: Code
     pool_code: Code
-    """That of the thread pool, which a process loads once."""
+    """That of the thread pool and the built-in functions, which a process loads once."""
+    signature: Signature
     sizes: SizeProgram
     table: Sequence[int]
     """The table of calls, with 0 for what is not known yet."""

@@ -19,15 +19,9 @@ from ort_host_numba_jit.runtime.abi import (
     Share,
     Status,
 )
-from ort_host_numba_jit.runtime.executable import Code
-from ort_host_numba_jit.runtime.loader import LoadedCode
+from ort_host_numba_jit.runtime.resident import resident
 
 _WORD_BYTES = 8
-_Kernel = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)
-_FAST_CALL = 0x80
-_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
 _allocate_zeroed = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(
     ("PyMem_RawCalloc", ctypes.pythonapi)
 )
@@ -35,33 +29,6 @@ _allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", c
 _acquire_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
     ("PyThread_acquire_lock", ctypes.pythonapi)
 )
-_keep_for_ever = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
-
-
-class _Method(ctypes.Structure):
-    """PyMethodDef."""
-
-    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
-
-
-class _Functions:
-    """The pool's machine code. A process loads the first that it is given, and its workers never leave that."""
-
-    is_loaded = False
-
-    def load(self, code: Code) -> None:
-        if not self.is_loaded:
-            loaded = LoadedCode(code)
-            driver, worker, entry = loaded.entries
-            method = _Method(b"enter", entry, _FAST_CALL, None)
-            _keep_for_ever((loaded, method))
-            self.enter: Callable[..., bytes] = _new_builtin(ctypes.addressof(method), driver, None)
-            self.serve = _Kernel(worker)
-            self.is_loaded = True
-
-
-_functions = _Functions()
-install = _functions.load
 
 
 def run(
@@ -83,7 +50,7 @@ def run(
     if threads > _workers.threads:
         threads = _workers.grow(threads)
     call = 0
-    while report := _functions.enter(table, _workers.board, local_bytes, threads, local, call, bases):
+    while report := resident.enter(table, _workers.board, local_bytes, threads, local, call, bases):
         status, stopped = struct.unpack("qq", report)
         call = stopped - 1
         if status == Status.NO_CREW:
@@ -149,7 +116,7 @@ class _Crew:
         for number in range(self.threads, threads):
             self.word(SHARES + number * LINE_WORDS + Share.LOCK).value = _held_lock()
             arguments = 0, 0, number, self.board
-            thread = threading.Thread(target=_functions.serve, args=arguments, name=f"ort-host-{number}", daemon=True)
+            thread = threading.Thread(target=resident.serve, args=arguments, name=f"ort-host-{number}", daemon=True)
             # Counted first, so that an interrupt cannot lead to two workers with one number and one local block.
             self.word(THREADS).value = self.threads = number + 1
             thread.start()

@@ -3,13 +3,11 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, compress, count
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ort_host.sdk import Array
+from ort_host.sdk import Array, DType
 
 MOST_KNOWN_ELEMENTS = 64
 """The largest tensor that can decide a shape or a branch."""
@@ -60,10 +58,14 @@ _GUARDS: dict[str, Callable[[int, int], bool]] = {
     ">=": operator.ge,
     "<": operator.lt,
 }
-_MOST_REMEMBERED_CHANGES = 8
+_FUNCTIONS = ARITHMETIC | _GUARDS
+OPERATION_CODES = {name: code for code, name in enumerate(ARITHMETIC)} | {
+    name: -(holds(0, 1) | holds(0, 0) << 1 | holds(1, 0) << 2) for name, holds in _GUARDS.items()
+}
+"""For native code. That of a guard is negative, and has a bit each for less, equal and greater."""
 
-_Decoded: TypeAlias = list[tuple[Callable[[int, int], int], int, int, int]]
-_shape_of = operator.attrgetter("shape")
+Signature: TypeAlias = tuple[int, Sequence[tuple[int, DType]]]
+"""How many numbers of a call are deciding ones, and the rank and dtype of each input."""
 
 
 class Deciding(NamedTuple):
@@ -72,21 +74,27 @@ class Deciding(NamedTuple):
     known: Sequence[int] = ()
     counted: Sequence[int] = ()
 
+    def numbers(self, inputs: Sequence[Array]) -> list[int]:
+        numbers = [count_nonzero(inputs[position]) for position in self.counted] if self.counted else []
+        for position in self.known:
+            array = inputs[position]
+            if array.size <= MOST_KNOWN_ELEMENTS and not array.dtype.hasobject:
+                numbers += (array if array.dtype.kind in "iub" else array.view(f"i{array.itemsize}")).ravel().tolist()
+        return numbers
+
 
 def count_nonzero(array: Array) -> int:
     """NumPy counts only bools in vectors."""
     return int(np.count_nonzero(array.astype(bool, copy=False)))
 
 
-def describe(inputs: Sequence[Array], deciding: Deciding, threads: int) -> list[int]:
-    """The numbers on which a call's sizes depend: the threads, every dimension, the counts and the known elements."""
-    numbers = [threads, *chain.from_iterable(map(_shape_of, inputs))]
-    numbers += [count_nonzero(inputs[position]) for position in deciding.counted]
-    for position in deciding.known:
-        array = inputs[position]
-        if array.size <= MOST_KNOWN_ELEMENTS and not array.dtype.hasobject:
-            numbers += (array if array.dtype.kind in "iub" else array.view(f"i{array.itemsize}")).ravel().tolist()
-    return numbers
+def signature_of(inputs: Sequence[Array], deciding: Sequence[int]) -> Signature:
+    return len(deciding), [(array.ndim, array.dtype) for array in inputs]
+
+
+def describe(inputs: Sequence[Array], threads: int, deciding: Sequence[int]) -> list[int]:
+    """The numbers on which a call's sizes depend."""
+    return [threads, *(size for array in inputs for size in array.shape), *deciding]
 
 
 @dataclass(frozen=True)
@@ -102,65 +110,12 @@ class SizeProgram:
 
     def __call__(self, numbers: Sequence[int]) -> tuple[int, ...] | None:
         """The results for a call, or None if it fails a guard."""
-        values = self.evaluate(numbers, self.registers, self.decoded)
-        return None if values is None else tuple(map(values.__getitem__, self.results))
-
-    def evaluate(self, numbers: Sequence[int], start: Sequence[int], instructions: _Decoded) -> list[int] | None:
-        """The registers after some of the instructions."""
-        values = list(start)
+        values = list(self.registers)
         for register, position in self.arguments:
             values[register] = numbers[position]
-        for function, a, b, result in instructions:
+        for name, a, b, result in self.instructions:
             if result >= 0:
-                values[result] = function(values[a], values[b])
-            elif not function(values[a], values[b]):
+                values[result] = _FUNCTIONS[name](values[a], values[b])
+            elif not _FUNCTIONS[name](values[a], values[b]):
                 return None
-        return values
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "decoded"}
-
-    @cached_property
-    def decoded(self) -> _Decoded:
-        functions = {**ARITHMETIC, **_GUARDS}
-        return [(functions[name], a, b, result) for name, a, b, result in self.instructions]
-
-
-class Reevaluator:
-    """Runs only what depends on the numbers that differ from the last call's, as a decoder's one length does."""
-
-    def __init__(self, program: SizeProgram) -> None:
-        self._program = program
-        self._results = operator.itemgetter(*program.results)
-        self._last: tuple[Sequence[int], Sequence[int]] | None = None
-        """The numbers and the registers of a call that passed the guards."""
-        self._affected: dict[tuple[int, ...], _Decoded] = {}
-
-    def __call__(self, numbers: Sequence[int]) -> tuple[int, ...] | None:
-        """What the program gives."""
-        program, last = self._program, self._last
-        if last is None:
-            values = program.evaluate(numbers, program.registers, program.decoded)
-        else:
-            changed = tuple(compress(count(), map(operator.ne, numbers, last[0])))
-            values = program.evaluate(numbers, last[1], self._affected_by(changed))
-        if values is None:
-            return None
-        self._last = numbers, values
-        results: tuple[int, ...] = self._results(values)
-        return results
-
-    def _affected_by(self, changed: tuple[int, ...]) -> _Decoded:
-        if (affected := self._affected.get(changed)) is not None:
-            return affected
-        if len(self._affected) >= _MOST_REMEMBERED_CHANGES:
-            return self._program.decoded
-        positions, affected = set(changed), []
-        stale = {register for register, position in self._program.arguments if position in positions}
-        for instruction in self._program.decoded:
-            _, a, b, result = instruction
-            if a in stale or b in stale:
-                affected.append(instruction)
-                stale.add(result)
-        self._affected[changed] = affected
-        return affected
+        return tuple(map(values.__getitem__, self.results))

@@ -15,11 +15,12 @@ import numpy as np
 from ort_host.sdk import Allocator, Array, Destination, DType, InvalidArgument, Run, check_fits
 from ort_host_numba_jit.runtime import pool
 from ort_host_numba_jit.runtime.abi import CALL_WORDS, Status
+from ort_host_numba_jit.runtime.binding import Binder
 from ort_host_numba_jit.runtime.blocks import SMALL_BYTES, Block, allocate_block, spare_blocks, take_small_block
 from ort_host_numba_jit.runtime.executable import CODE, WORK, Executable
 from ort_host_numba_jit.runtime.finishing import finishers
 from ort_host_numba_jit.runtime.loader import LoadedCode
-from ort_host_numba_jit.runtime.sizes import Reevaluator
+from ort_host_numba_jit.runtime.resident import resident
 from ort_host_numba_jit.runtime.store import Store
 from ort_host_numba_jit.runtime.watching import watch
 
@@ -29,7 +30,6 @@ _LONG_CYCLES = 100_000_000  # Far below a second, because kernels only guess the
 _SURELY_FITTING = 1 << 24
 _NEVER_SET = np.zeros(1, np.int64)
 _NO_STOP_FLAG = _NEVER_SET.ctypes.data
-_PLAIN_RUN = Run()
 
 Destinations: TypeAlias = Sequence[Destination | None] | None
 _Failure: TypeAlias = tuple[int, int] | None
@@ -46,7 +46,7 @@ class NotFinite(Unsupported):
 class Variant:
     def __init__(self, executable: Executable, store: Store) -> None:
         weights, functions = store.weights, store.functions
-        pool.install(executable.pool_code)
+        resident.load(executable.pool_code)
         self.executable = executable
         self._code = LoadedCode(executable.code)
         symbols = {symbol for _, symbol in executable.relocations}
@@ -54,39 +54,44 @@ class Variant:
         self.functions = {symbol: functions[symbol] for symbol in symbols if symbol in functions}
         addresses = {CODE: self._code.address} | {name: found.address for name, found in self.functions.items()}
         addresses |= {symbol: array.ctypes.data for symbol, array in self.weights.items()}
-        self._table = np.array(executable.table, np.int64)
+        table = np.array(executable.table, np.int64)
         for word, symbol in executable.relocations:
-            self._table[word] += addresses[symbol]
-        self._sized_words, self._word_sizes = np.array(executable.sized_words, np.intp).reshape(-1, 2).T.copy()
-        self._sizes = Reevaluator(executable.sizes)
+            table[word] += addresses[symbol]
         # Many outputs are alike, as a decoder's caches are.
         forms = [
             (shape, np.dtype(each.dtype)) for shape, each in zip(executable.shapes, executable.outputs, strict=True)
         ]
         numbered = {form: number for number, form in enumerate(dict.fromkeys(forms))}
-        self._forms, self._output_forms = [*numbered], [numbered[form] for form in forms]
+        self._output_forms = [numbered[form] for form in forms]
+        self._forms, wanted = [], [0, 1, 2]
+        for shape, dtype in numbered:
+            self._forms.append((slice(len(wanted), len(wanted) + len(shape)), dtype))
+            wanted += shape
+        self.binder = Binder(executable, table, wanted)
         self.finishers = finishers(executable.outputs)
+        self.sharers = [(each.updates, None) if each.is_final else () for each in executable.outputs]
+        """For each output, what the `input` of its destination may be."""
 
-    def bind(self, numbers: Sequence[int]) -> Call | None:
-        """The call with these numbers from `describe`, or None if they fail a guard."""
-        sizes = self._sizes(numbers)
-        if sizes is None:
+    def bind(self, inputs: tuple[Any, ...], threads: int, deciding: list[int], last: Call | None) -> Call | None:
+        """The call with these inputs, which may be the `last` one. None unless they are contiguous arrays that fit."""
+        binder = self.binder
+        found = resident.bind(binder.plan, last.table if last else b"", inputs, threads, deciding)
+        if found is True:
+            return last
+        if found is False or not (table := found or binder.bind_exactly(inputs, threads, deciding)):
             return None
-        table = self._table.copy()
-        table[self._sized_words] += np.array(sizes, np.int64)[self._word_sizes]
-        threads, (scratch_bytes, local_bytes, longest) = numbers[0], sizes[:3]
-        forms = [(tuple(map(sizes.__getitem__, shape)), dtype) for shape, dtype in self._forms]
-        outputs, largest = (
-            [*map(forms.__getitem__, self._output_forms)],
-            max([0, *(math.prod(shape) for shape, _ in forms)]),
-        )
-        if max(scratch_bytes, largest) > _SURELY_FITTING:
+        sizes = binder.read_sizes(table)
+        scratch_bytes, local_bytes, longest = sizes[:3]
+        forms, largest = [], scratch_bytes
+        for dimensions, dtype in self._forms:
+            forms.append((sizes[dimensions], dtype))
+            largest += math.prod(sizes[dimensions])
+        if largest > _SURELY_FITTING:
             for shape, dtype in [*forms, ((scratch_bytes,), np.dtype(np.uint8))]:
                 check_fits(shape, dtype)
+        outputs = forms if len(forms) == len(self._output_forms) else [*map(forms.__getitem__, self._output_forms)]
         total_bytes, is_long = scratch_bytes + threads * local_bytes, longest > _LONG_CYCLES
-        memory = scratch_bytes, local_bytes, total_bytes
-        is_light = max(total_bytes, largest) <= SMALL_BYTES and not is_long and not self.functions
-        return Call(self, numbers, table, table.ctypes.data, threads, *memory, is_long, is_light, outputs)
+        return Call(self, table, sizes[-1], threads, scratch_bytes, local_bytes, total_bytes, is_long, outputs)
 
     def error(self, call: int, status: int) -> Exception:
         site = self.executable.calls[call]
@@ -101,21 +106,18 @@ class Variant:
         return error
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Call:
     """A variant's table for one set of sizes. It does not change, so concurrent runs share it."""
 
     variant: Variant
-    numbers: Sequence[int]
-    table: Array
+    table: bytes
     address: int
     threads: int
     scratch_bytes: int
     local_bytes: int
     total_bytes: int
     is_long: bool
-    is_light: bool
-    """Whether it needs no allocator and no watching, and can be made again if it fails."""
     outputs: Sequence[tuple[tuple[int, ...], DType]]
 
     def run(self, inputs: Sequence[Array], allocator: Allocator, run: Run, destinations: Destinations) -> list[Array]:
@@ -137,25 +139,10 @@ class Call:
             finish(outputs)
         return outputs
 
-    def run_lightly(self, inputs: Sequence[Array]) -> list[Array] | None:
-        """None if it fails."""
-        outputs, block = [*starmap(np.empty, self.outputs)], take_small_block()
-        failure = self._execute(_NO_STOP_FLAG, block, inputs, outputs, _PLAIN_RUN, None)
-        spare_blocks.append(block)
-        if failure:
-            return None
-        for finish in self.variant.finishers:
-            finish(outputs)
-        return outputs
-
     def _bound_outputs(self, destinations: Sequence[Destination | None]) -> list[Any]:
         return [
-            offer.tensor
-            if offer and offer.tensor.shape == shape and offer.input in (None, output.updates) and output.is_final
-            else np.empty(shape, dtype)
-            for offer, (shape, dtype), output in zip_longest(
-                destinations, self.outputs, self.variant.executable.outputs
-            )
+            offer.tensor if offer and offer.input in sharers and offer.tensor.shape == form[0] else np.empty(*form)
+            for offer, form, sharers in zip_longest(destinations, self.outputs, self.variant.sharers)
         ]
 
     def _execute(
@@ -173,11 +160,12 @@ class Call:
         if run.profiler is None:
             return pool.run(self.address, bases, local, self.local_bytes, self.threads, check)
         # A profile makes the calls one by one, each as the only call of a copy of the table.
-        table = self.table.copy()
+        whole, numbers = np.frombuffer(self.table, np.int64), self.variant.binder.read_numbers(self.table)
+        table = whole.copy()
         table[0] = 1
-        address, work = table.ctypes.data, iter(self.variant.executable.work(self.numbers) or ())
+        address, work = table.ctypes.data, iter(self.variant.executable.work(numbers) or ())
         for number, site in enumerate(self.variant.executable.calls):
-            table[1 : 1 + CALL_WORDS] = self.table[1 + CALL_WORDS * number :][:CALL_WORDS]
+            table[1 : 1 + CALL_WORDS] = whole[1 + CALL_WORDS * number :][:CALL_WORDS]
             start = perf_counter_ns()
             if failure := pool.run(address, bases, local, self.local_bytes, self.threads, check):
                 return number, failure[1]

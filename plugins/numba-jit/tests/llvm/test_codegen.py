@@ -8,8 +8,8 @@ import pytest
 
 from jit import HOST, assembly, load, object_code
 from ort_host_numba_jit.ir.target import AVX2, AVX512, NEON, SSE
-from ort_host_numba_jit.kernels.entry import Entry
-from ort_host_numba_jit.kernels.pool import Driver, Worker
+from ort_host_numba_jit.kernels.pool import Driver
+from ort_host_numba_jit.linking import POOL
 from ort_host_numba_jit.llvm import objects, vector_math
 from ort_host_numba_jit.llvm.linker import link
 from ort_host_numba_jit.runtime.loader import LoadedCode
@@ -86,7 +86,7 @@ def test_any_vector_shape_runs_on_this_processor(compile_kernel, lanes, register
 )
 def test_kernels_compile_for_other_processors(target, machine, instruction):
     assert instruction in assembly(Tile(), target)
-    for kernel in (AllMath(), Driver(), Worker(), Entry()):
+    for kernel in (AllMath(), *POOL):
         code = object_code(kernel, target)
         assert (code[:4], code[18]) == (b"\x7fELF", machine)
         assert len(link([code, code]).entries) == 2

@@ -28,12 +28,11 @@ RUN_ALONE = """
 import pickle, sys
 import numpy as np
 from ort_host.sdk import CpuAllocator, MemoryInfo, Run
-from ort_host_numba_jit.runtime.sizes import Deciding, describe
 from ort_host_numba_jit.runtime.variant import Variant
 
 executable, store, x = pickle.load(sys.stdin.buffer)
 variant = Variant(executable, store)
-calls = [variant.bind(describe([x], Deciding(), threads)) for threads in (1, 3)]
+calls = [variant.bind((x,), threads, [], None) for threads in (1, 3)]
 results = [call.run([x], CpuAllocator(MemoryInfo("Cpu")), Run(), ()) for call in calls]
 stages = [f"ort_host_numba_jit.{name}" for name in "compiler frontend passes kernels llvm".split()]
 assert not [name for name in ("llvmlite", "onnx", *stages) if name in sys.modules]
