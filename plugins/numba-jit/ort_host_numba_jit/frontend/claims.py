@@ -1,5 +1,6 @@
 """Decides which nodes numba-jit takes, and which values it must know while lowering them."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,6 +24,8 @@ from ort_host_numba_jit.runtime.sizes import MOST_KNOWN_ELEMENTS, Deciding
 
 # NumPy makes this many views in less time than one native call takes.
 _FEW_NODES = 8
+_FEW_ELEMENTS = 4096
+_REARRANGING = ("Transpose", "Slice", "Split", "Expand")
 
 
 def claim(graph: GraphViewer, registries: Sequence[KernelRegistry]) -> list[ComputeCapability]:
@@ -34,7 +37,7 @@ def claim(graph: GraphViewer, registries: Sequence[KernelRegistry]) -> list[Comp
     declined = dict.fromkeys(sizes.wide_joins, "it joins many tensors whose sizes depend on the data") | survey.declined
     for found in create_supported_partitions(graph, [node for node in graph.nodes if node not in declined]):
         for nodes in sizes.split(found.nodes):
-            if len(nodes) > _FEW_NODES or not all(map(_only_views, nodes)):
+            if len(nodes) > _FEW_NODES or any(not _only_views(node) or _copies_much(graph, node) for node in nodes):
                 claims.append(make_compute_capability(nodes))
             else:
                 declined |= dict.fromkeys(nodes, "by itself it computes nothing")
@@ -46,6 +49,14 @@ def claim(graph: GraphViewer, registries: Sequence[KernelRegistry]) -> list[Comp
 def _only_views(node: Node) -> bool:
     rule = find_rule(node)
     return rule is not None and rule.only_views
+
+
+def _copies_much(graph: GraphViewer, node: Node) -> bool:
+    """Concat copies, and so does the host where a strided view is an output."""
+    shape = graph.type_of(node.outputs[0]).shape or ()
+    copies = node.op_type == "Concat" or (node.op_type in _REARRANGING and node.outputs[0] in graph.outputs)
+    elements = math.prod(size if isinstance(size, int) else _FEW_ELEMENTS for size in shape)
+    return copies and len(shape) > 1 and elements > _FEW_ELEMENTS
 
 
 class Survey:

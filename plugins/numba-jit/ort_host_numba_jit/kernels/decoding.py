@@ -9,6 +9,7 @@ from ort_host_numba_jit.ir.arithmetic import ceil_div, round_up
 from ort_host_numba_jit.ir.steps import Decode, JoinParts
 from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.cache import MISFIT, check_length
+from ort_host_numba_jit.kernels.dots import lane_sums
 from ort_host_numba_jit.kernels.indices import maximum, minimum, share
 from ort_host_numba_jit.kernels.kernel import emits
 from ort_host_numba_jit.kernels.loops import Row, Strip, strip_mine, write_row
@@ -112,12 +113,7 @@ class DecodeKernel:
                 total.value = k.fma(factors, strip.load(row), total.value)
 
         strip_mine(k, 0, self.size, add)
-        sums, halves = [total.value for total in totals], [range(start, 2 * lanes, 2) for start in (0, 1)]
-        while len(sums) > 1:
-            sums = [
-                a.shuffle(halves[0], b) + a.shuffle(halves[1], b) for a, b in zip(sums[::2], sums[1::2], strict=True)
-            ]
-        return sums[0]
+        return lane_sums([total.value for total in totals])
 
     def _weigh(self, k: Builder, index: Sequence[Index], first: Index, count: Index, out: Pointer) -> None:
         """Turns a query's products into weights, and starts its part of the result."""

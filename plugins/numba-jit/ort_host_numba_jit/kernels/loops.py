@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from ort_host_numba_jit.kernels.operands import Expression, Sink, Tensor
 from ort_host_numba_jit.kernels.operations import OPERATIONS
 from ort_host_numba_jit.llvm import Builder, Index, Operand, Pointer, Value, halves
 from ort_host_numba_jit.runtime.abi import Status
+
+_MOST_SHUFFLED = 8
 
 
 @dataclass(frozen=True)
@@ -37,14 +40,23 @@ class Strip:
             return first.load(self.lanes, self.mask, fill)
         if self.mask is not None:
             return first.gather(self.k.iota(self.lanes, np.int64) * stride, self.mask, fill)
+        if _is_near(stride, first, self.lanes):
+            return first.load_spaced(self.lanes, stride)
         vector = first[0].splat(self.lanes)
         for lane in range(1, self.lanes):
             vector = vector.with_lane(lane, first[lane * stride])
         return vector
 
     def store(self, row: Pointer, value: Value, stride: Index = 1) -> None:
-        """A stride other than 1 needs a strip of one lane."""
-        (row + self.column * stride).store(value.splat(self.lanes), self.mask)
+        """A stride other than 1 needs a strip without a mask."""
+        first, value = row + self.column * stride, value.splat(self.lanes)
+        if is_fixed(stride, 1) or self.lanes == 1:
+            first.store(value, self.mask)
+        elif _is_near(stride, first, self.lanes) and self.k.target.has("avx512bw"):
+            first.store_spaced(value, stride)
+        else:
+            for lane in range(self.lanes):
+                first[lane * stride] = value.lane(lane)
 
     def prefetch(self, rows: Sequence[Pointer]) -> None:
         for row in rows:
@@ -54,6 +66,11 @@ class Strip:
         """The value in the lanes that exist."""
         value = value.splat(self.lanes)
         return value if self.mask is None else self.k.where(self.mask, value, elsewhere)
+
+
+def _is_near(stride: Index, row: Pointer, lanes: int) -> TypeGuard[int]:
+    """Whether whole vectors hold enough of the elements that shuffling those is faster than taking them one by one."""
+    return is_fixed(stride) and 1 < stride <= min(lanes // 2, _MOST_SHUFFLED) and row.dtype != bool
 
 
 def strip_mine(k: Builder, start: Index, count: Index, body: Callable[[Strip], None], lanes: int | None = None) -> None:
@@ -148,4 +165,9 @@ def write_row(
         if is_multiple(count, lanes):
             return
         start, count = start + wide, count - wide
+    elif is_fixed(stride) and stride > 1 and not (is_fixed(count) and count < k.target.lanes):
+        whole = count & -k.target.lanes
+        with k.loop(start, start + whole, k.target.lanes) as column:
+            write(Strip(k, column, k.target.lanes))
+        start, count = start + whole, count - whole
     strip_mine(k, start, count, write, None if is_fixed(stride, 1) and not is_fixed(count, 1) else 1)

@@ -40,14 +40,15 @@ class MapKernel:
         out = step.result.out
         *rows, columns = out.shape
         row_parts = sizes.minimum(product(rows), ceil_div(out.size, _ELEMENTS_PER_UNIT))
-        grid = [row_parts, ceil_div(columns, _ELEMENTS_PER_UNIT)]
-        self.row_parts, self.column_parts = a.divide(
-            grid, out.size * (2 + eighths_of_a_cycle(step.result.formula)) // 8
-        )
+        # Rows that lie between one another are written by one thread, while they are in its cache.
+        self.order = 1 if is_fixed(out.strides[-1], 1) else -1
+        grid = [row_parts, ceil_div(columns, _ELEMENTS_PER_UNIT)][:: self.order]
+        cycles = out.size * (2 + eighths_of_a_cycle(step.result.formula)) // 8
+        self.row_parts, self.column_parts = a.divide(grid, cycles)[:: self.order]
         self.rows, self.columns, self.sink = a.sizes(rows), a.row_length(columns), a.sink(step.result)
 
     def emit(self, k: Builder, unit: Sequence[Index]) -> None:
-        row_part, column_part = unit
+        row_part, column_part = unit[:: self.order]
         first, last = share(row_part, self.row_parts, product(self.rows))
         start = column_part * _ELEMENTS_PER_UNIT
         count = self.columns if is_fixed(self.column_parts, 1) else minimum(self.columns - start, _ELEMENTS_PER_UNIT)

@@ -17,6 +17,7 @@ from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.indices import IndexCounter, minimum, offset_of, share
 from ort_host_numba_jit.kernels.kernel import emits
 from ort_host_numba_jit.kernels.loops import Strip, write_row
+from ort_host_numba_jit.kernels.row_products import RowProduct
 from ort_host_numba_jit.kernels.tile_routines import Series, TileProduct
 from ort_host_numba_jit.kernels.tiles import UNROLL, pack_panels
 from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
@@ -50,6 +51,7 @@ class ProductKernel:
             if step.is_packed
             else a.local(tile.dtype, ceil_div(step.panels, step.blocks) * step.depth * tile.width)
         )
+        self.one_row = RowProduct(step, a) if step.may_be_one_row else None
 
     def emit(self, k: Builder, unit: Sequence[Index]) -> None:
         tile, total, (*batch, chunk, block) = self.tile, product(self.rows), unit
@@ -77,11 +79,19 @@ class ProductKernel:
 
             with k.loop(first_tile, last_tile) as number:
                 height = minimum(total - number * tile.rows, tile.rows)
-                self.multiply(k, height, row_at, weights, self.sums, self.pitch, series, length=slab.length)
+                with k.when(self._has_tiles):
+                    self.multiply(k, height, row_at, weights, self.sums, self.pitch, series, length=slab.length)
+                if self.one_row:
+                    with k.otherwise():
+                        self.one_row(k, self.left.at(batch), self.right.at([*batch, 0, start]), self.sums, count)
                 if self.slabs:
                     self.slabs.add_up(k, slab, number - first_tile, self.sums, self.pitch)
                 with k.when(slab.is_last), k.loop(height) as line:
                     self._write(k, [*batch, *writing.next()], self.sums + line * self.pitch - start, start, count)
+
+    @property
+    def _has_tiles(self) -> Value | bool:
+        return product(self.rows) != 1 if self.one_row else True
 
     def _write(self, k: Builder, index: Sequence[Index], sums: Pointer, start: Index, count: Index) -> None:
         """Meanwhile it fetches the rows that the next tile's epilogue touches, which then arrive during its product."""
@@ -99,7 +109,9 @@ class ProductKernel:
         """Where a block's panels are."""
         if self.spare is None:
             return self.right.at([*batch, first])
-        pack_panels(k, self.tile, self.right.below(batch), [self.panel_rows, self.columns], [first, last], self.spare)
+        with k.when(self._has_tiles):
+            shape = self.panel_rows, self.columns
+            pack_panels(k, self.tile, self.right.below(batch), shape, [first, last], self.spare)
         return self.spare
 
 

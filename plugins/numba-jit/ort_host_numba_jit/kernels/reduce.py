@@ -1,5 +1,6 @@
 """Reductions of a formula over its last axes."""
 
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,6 +19,7 @@ from ort_host_numba_jit.llvm import Builder, Index, Value
 _COLUMNS_PER_UNIT = 128
 _ROWS_AHEAD = 8  # The processor's own prefetcher cannot follow a part of each row.
 _SHORT_SUM = 1024
+_COMPARISONS = {"maximum": operator.gt, "minimum": operator.lt}
 
 
 @emits(Reduce)
@@ -54,27 +56,32 @@ class ReduceKernel:
 
             def combine(strip: Strip) -> None:
                 strip.prefetch(following)
-                total = OPERATIONS[self.operation](k, strip.whole.load(totals), read(strip).astype(self.total_dtype))
+                total = OPERATIONS[self.operation](k, read(strip).astype(self.total_dtype), strip.whole.load(totals))
                 strip.whole.store(totals, total)
 
             strip_mine(k, start, count, combine)
         write_row(k, self.sink, index, start, count, lambda strip: strip.whole.load(totals).astype(self.dtype))
 
     def _along(self, k: Builder, index: Sequence[Index]) -> Value:
-        operation, start = OPERATIONS[self.operation], self._start(k)
-        # Two totals take turns, so that an operation need not wait for the one before it.
+        start, beats = self._start(k), _COMPARISONS.get(self.operation) if self.dtype.kind == "f" else None
+        # Two totals take turns, so that an operation need not wait for the one before it. Nor does it wait for NaN.
         a, b = (k.variable(start.splat(k.target.lanes)) for _ in range(2))
+        is_nan = k.variable(k.constant(False, bool, k.target.lanes))
+
+        def operation(x: Value, y: Value) -> Value:
+            return k.where(beats(x, y), x, y) if beats else OPERATIONS[self.operation](k, x, y)
+
         with k.loops(self.extent) as place:
             read = Row(k, self.source, [*index, *place])
 
             def combine(strip: Strip) -> None:
-                a.value, b.value = (
-                    b.value,
-                    operation(k, a.value, strip.only(read(strip).astype(self.total_dtype), start)),
-                )
+                value = strip.only(read(strip).astype(self.total_dtype), start)
+                a.value, b.value = b.value, operation(value, a.value)
+                is_nan.value |= value != value
 
             strip_mine(k, 0, self.length, combine)
-        return operation(k, a.value, b.value).reduce(lambda x, y: operation(k, x, y))
+        total = operation(a.value, b.value).reduce(operation)
+        return k.where(is_nan.value.any(), np.nan, total) if beats else total
 
     def _start(self, k: Builder) -> Value:
         return k.constant(identity_of(self.operation, self.dtype), self.total_dtype)

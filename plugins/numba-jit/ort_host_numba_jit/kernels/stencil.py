@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
+import numpy as np
+
 from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed, round_up
 from ort_host_numba_jit.ir.formulas import Apply, Result
 from ort_host_numba_jit.ir.steps import Stencil
@@ -35,7 +37,7 @@ class StencilKernel:
     def __init__(self, step: Stencil, a: Arguments) -> None:
         *rows, width, channels = step.result.out.shape
         self.pixels = ceil_div(width, ceil_div(width, _MOST_PIXELS)) if is_fixed(width) else _MOST_PIXELS
-        cycles = step.result.out.size * (4 + math.prod(window.kernel for window in step.windows)) // 8
+        cycles = step.result.out.size * (4 + step.turns * math.prod(window.kernel for window in step.windows)) // 8
         a.divide([*rows, ceil_div(width, _TILES_PER_UNIT * self.pixels)], cycles)
         self.operation, self.neutral, self.last = (
             step.operation,
@@ -45,7 +47,7 @@ class StencilKernel:
         self.windows = [*map(a.window, step.windows[:-1]), a.window(step.windows[-1], is_unrolled=True)]
         self.new_rows = [min(window.stride, window.kernel, 2) for window in step.windows[:-1]]
         self.sink, self.source = a.sink(step.result), a.tensor(step.source)
-        self.weights = a.tensor(step.weights) if step.weights else None
+        self.weights, self.turns = a.tensor(step.weights) if step.weights else None, step.turns
         self.sizes = [*map(a.argument, step.source.shape[1:-1])]
         self.width, self.channels = a.argument(width), a.row_length(channels)
         self.dtype = (self.weights or self.source).dtype
@@ -114,6 +116,11 @@ class StencilKernel:
         unrolled = self.last.kernel if self.last.kernel <= _MOST_UNROLLED_TAPS else 1
         with ExitStack() as loops:
             taps, places = [], []
+            if self.turns > 1:
+                taps.append(loops.enter_context(k.loop(self.turns)))
+                following = np.roll(np.arange(strip.lanes).reshape(-1, self.turns), -1, 1).ravel().tolist()
+                for total in totals:
+                    total.value = total.value.shuffle(following)
             for window, output, size in zip(outer, outputs, self.sizes, strict=False):
                 taps.append(loops.enter_context(k.loop(window.kernel)))
                 places.append(output * window.stride - window.before + taps[-1] * window.dilation)

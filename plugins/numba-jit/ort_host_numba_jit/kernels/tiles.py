@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from ort_host_numba_jit.ir.arithmetic import is_fixed
 from ort_host_numba_jit.ir.tiles import Tile
-from ort_host_numba_jit.kernels.indices import minimum
+from ort_host_numba_jit.kernels.indices import maximum, minimum, quotient
 from ort_host_numba_jit.kernels.loops import Strip, is_multiple
 from ort_host_numba_jit.kernels.operands import Tensor
 from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
@@ -81,12 +81,18 @@ def pack_panels(
 ) -> None:
     """Packs a matrix that was computed, from the first of two panels up to the other."""
     (depth, columns), (first, last), lanes = shape, panels, tile.lanes
+    whole: Index = 0
 
     def copy(strip: Strip, target: Pointer) -> None:
         with k.loop(depth) as row:
             (target + row * tile.width).store(strip.load(matrix.at([row]), matrix.strides[1]))
 
-    with k.loop(first * tile.vectors, last * tile.vectors) as vector:
+    if is_fixed(matrix.strides[1], 1):  # Whole panels are copied along the rows, as they lie in memory.
+        whole = maximum(minimum(last, quotient(columns, tile.width)) - first, 0)
+        with k.loop(depth) as row, k.loop(whole) as panel:
+            source = matrix.at([row, (first + panel) * tile.width])
+            (out + (panel * depth + row) * tile.width).store(source.load(tile.width))
+    with k.loop((first + whole) * tile.vectors, last * tile.vectors) as vector:
         column = vector * lanes
         target = out + (vector // tile.vectors - first) * depth * tile.width + vector % tile.vectors * lanes
         if is_fixed(matrix.strides[0], 1) and is_multiple(depth, lanes):

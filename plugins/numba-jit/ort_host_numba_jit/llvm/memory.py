@@ -18,6 +18,7 @@ from ort_host_numba_jit.llvm.values import (
     Value,
     as_index,
     as_value,
+    constant,
     llvm_type,
     overload_suffix,
     where,
@@ -108,6 +109,21 @@ class Pointer:
             mask = _hidden(mask)
         name = f"llvm.masked.store.v{lanes}{overload_suffix(self._stored, 1)}.p0"
         self.function.call(name, "void", _vector(stored), ("ptr", f"align 1 {self.name}"), self._mask(mask, lanes))
+
+    def load_spaced(self, lanes: int, stride: int) -> Value:
+        """Elements that lie a few apart. It reads those between them too, and none after the last."""
+        span = (lanes - 1) * stride + 1
+        width, bits = 1 << (span - 1).bit_length() - 1, self.cast(self._stored)
+        order = [place if place < width else place + 2 * width - span for place in range(0, span, stride)]
+        return self._decode(bits.load(width).shuffle(order, (bits + (span - width)).load(width)).name, lanes)
+
+    def store_spaced(self, value: Value, stride: int) -> None:
+        """Leaves the elements between them untouched."""
+        bits, lanes = self._encode(value, value.lanes), value.lanes
+        for start in range(0, (lanes - 1) * stride + 1, lanes):
+            places = range(start, start + lanes)
+            mask = constant(self.function, [place % stride == 0 for place in places], BOOL)
+            (self.cast(self._stored) + start).store(bits.shuffle([place // stride for place in places]), mask)
 
     def gather(self, offsets: Value, mask: Value | None = None, fill: Operand = 0) -> Value:
         """The element at each lane's offset."""

@@ -1,5 +1,6 @@
 """Settles each step's loop order and blocking, once fusion is over. The number of threads is a symbolic size."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import singledispatch
 
@@ -87,12 +88,21 @@ def _in_square_blocks(result: Result, target: Target) -> Result | None:
 
 
 def _with_long_rows(result: Result, target: Target) -> Result:
-    """Copying rows that fill little of a vector is slower than copying element by element along a longer axis."""
+    """Rows that fill little of a vector are slower than strided ones along a longer axis."""
     long = [axis for axis, size in enumerate(result.out.shape) if typical(size) >= 2 * target.lanes]
-    columns = result.out.shape[-1]
-    if not (long and result.formula.is_plain and is_fixed(columns) and 2 * columns <= target.lanes):
+    if not (long and _is_short(result.out.shape[-1], target)):
         return result
-    return result.with_views([view.move_to_end(long[-1:]) for view in result.views])
+    turned = result.with_views([view.move_to_end(long[-1:]) for view in result.views])
+    return turned if result.formula.is_plain or _lie_near(turned.views, target) else result
+
+
+def _is_short(size: Dim, target: Target) -> bool:
+    return is_fixed(size) and 2 * size <= target.lanes
+
+
+def _lie_near(views: Sequence[View], target: Target, axis: int = -1) -> bool:
+    """Whether a few vectors hold a vector's worth of the elements along an axis."""
+    return all(_is_short(view.strides[axis], target) and view.strides[axis] >= 0 for view in views)
 
 
 @_tile.register
@@ -114,6 +124,9 @@ def _reduce(step: Reduce, target: Target, threads: Dim) -> Step:
     kept = merged[0].rank
     sources = [_with_rank(view, kept + 1) for view in merged[count:]]
     across = main.order[-1] < step.result.out.rank
+    near, far = (kept - 1, -1) if across else (-1, kept - 1)
+    if _is_short(sources[0].shape[near], target) and typical(sources[0].shape[far]) >= 2 * target.lanes:
+        across ^= _lie_near(sources, target, far)
     if across:
         sources = [view.move_to_end([kept - 1]) for view in sources]
     extent = sources[0].shape[kept - 1 : -1] if across else sources[0].shape[kept:]
@@ -130,17 +143,23 @@ def _product(step: Product, target: Target, threads: Dim) -> Step:
     per_thread, fewest_panels = (4, 4) if isinstance(step.tile, IntegerTile) else (16, 1)
     wanted = ceil_div(shares(threads, per_thread), product(step.batch))
     fitting = maximum(_BLOCK_BYTES // (step.tile.dtype.itemsize * step.tile.width * step.depth), fewest_panels)
+    if step.may_be_one_row:  # Nothing stays in the cache then, and wide blocks are read fastest.
+        is_one = maximum(2 - product(step.rows), 0)
+        fitting, wanted = maximum(fitting, is_one * step.panels), maximum(wanted // (1 + 7 * is_one), 1)
     blocks = ceil_div(step.panels, minimum(fitting, step.most_panels_per_block))
     tiles = ceil_div(product(step.rows), step.tile.rows)
     chunks = maximum(ceil_div(tiles, _TILES_PER_CHUNK), minimum(tiles // 8, ceil_div(wanted, blocks)))
+    # With too few panels to balance the threads, chunks are smaller than is otherwise worthwhile.
+    chunks = maximum(chunks, minimum(tiles // 3, ceil_div(shares(threads, 3), product(step.batch) * step.panels)))
     blocks = maximum(blocks, minimum(step.panels, ceil_div(wanted, chunks)))
     slabs = _slabs(step, left.shape[views[0].rank - 1])
     return replace(step, result=step.result.with_views(views), left=left, chunks=chunks, blocks=blocks, slabs=slabs)
 
 
 def _slabs(step: Product, first_axis: Dim) -> int:
-    """Integer tiles take their rows whole."""
-    if isinstance(step.tile, IntegerTile) or isinstance(step, IntegerBlockProduct) or not is_fixed(step.depth):
+    """Integer tiles take their rows whole, and so does a single row."""
+    is_whole = isinstance(step.tile, IntegerTile) or isinstance(step, IntegerBlockProduct) or step.may_be_one_row
+    if is_whole or not is_fixed(step.depth):
         return 1
     slabs = ceil_div(step.tile.dtype.itemsize * step.tile.width * step.depth, _BLOCK_BYTES)
     return min(slabs, int(first_axis)) if slabs >= _FEWEST_SLABS else 1

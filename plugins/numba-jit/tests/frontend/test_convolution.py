@@ -43,6 +43,24 @@ def test_a_convolution_agrees_with_the_cpu_provider(seed):
     check_nodes(nodes, *feeds, constants=weights, target=TARGETS[seed % 3])
 
 
+@pytest.mark.parametrize("seed", range(9))
+def test_small_groups_share_a_vector_and_keep_their_nan_to_themselves(seed):
+    random, target = np.random.default_rng(seed), TARGETS[seed % 3]
+    rank, group, size = (
+        random.choice([1, 2, 2, 3]),
+        int(random.choice([2, 5, 8])),
+        max(target.lanes >> 1 + seed // 3, 2),
+    )
+    kernel, attributes = random_window(random, rank)
+    feeds = images(random, size * group, rank)
+    feeds[1]["x"][0, size] = np.nan
+    weights = {"w": floats(size * group, size, *kernel), "b": floats(size * group)}
+    nodes = [node("Conv", ["x", "w", "b"], ["y"], group=group, **attributes)]
+    with lowered_steps() as programs:
+        check_nodes(nodes, *feeds, constants=weights, target=target)
+    assert [step.turns for step in programs[0] if hasattr(step, "turns")] == [size]
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("channels", "kernel", "dilation"), [(1001, (3, 3), 1), (70, (131, 1), 2)])
 def test_a_deep_window_goes_through_slabs(target, channels, kernel, dilation):

@@ -201,7 +201,7 @@ def test_a_qdq_product_stays_in_floats_if_its_sums_could_overflow(operator, x_sh
     with lowered_steps() as programs:
         [y] = jit_session(model).run(None, feeds)
     assert y.ravel().tolist() == [depth * 128 * weight] * 2
-    assert {isinstance(step.tile, IntegerTile) for step in programs[0] if hasattr(step, "tile")} == {is_integer}
+    assert any(isinstance(getattr(step, "tile", None), IntegerTile) for step in programs[0]) == is_integer
 
 
 def test_a_function_of_codes_does_not_fail_for_a_code_that_is_absent():

@@ -42,6 +42,45 @@ def test_a_deep_product_goes_through_slabs(target, depth, constant):
     assert found[0].step.slabs > 1
 
 
+@pytest.mark.parametrize("target", [HOST, *OTHER_WIDTHS])
+@pytest.mark.parametrize("is_transposed", [0, 1])
+def test_one_row_times_a_computed_matrix_is_right_in_the_variant_for_more_rows(target, is_transposed):
+    nodes = [node("Gemm", ["a", "b", "c"], ["p"], transB=is_transposed), node("Relu", ["p"], ["y"])]
+    sizes = [(3, 20, 30), (1, 20, 30), (1, 7, 5), (1, 64, 64), (1, 131, 1001), (2, 131, 1001)]
+    feeds = [{"a": floats(m, k), "b": floats(*(k, n)[:: 1 - 2 * is_transposed]), "c": floats(n)} for m, k, n in sizes]
+    with launches() as found:
+        check_nodes(nodes, *feeds, target=target)
+    assert found[0].step.may_be_one_row
+
+
+@pytest.mark.parametrize("target", [HOST, *OTHER_WIDTHS])
+@pytest.mark.parametrize(
+    ("left", "right", "kind"),
+    [
+        ((700, 3), (3, 3), "Map"),
+        ((5, 301, 2), (5, 2, 4), "Map"),
+        ((2, 37, 300), (300, 3), "Dots"),
+        ((300, 67), (67,), "Dots"),
+        ((3, 17, 70), (3, 70, 2), "Dots"),
+        ((1, 3000), (3000, 2), "Reduce"),
+        ((40, 1, 70), (40, 70, 1), "Reduce"),
+    ],
+)
+def test_vectors_do_not_run_along_a_few_columns(target, left, right, kind):
+    nodes, a, b = [node("MatMul", ["a", "b"], ["p"]), node("Relu", ["p"], ["y"])], floats(*left), floats(*right)
+    with lowered_steps() as programs:
+        check_nodes(nodes, {"a": a, "b": b}, dynamic=False, target=target)
+        check_nodes(nodes, {"a": a}, constants={"b": b}, dynamic=False, target=target)
+    assert all(kind in kinds(steps) and "Product" not in kinds(steps) for steps in programs)
+
+
+def test_a_long_table_gets_a_variant_for_a_few_queries():
+    feeds = [{"table": floats(300, 70), "queries": floats(70, count)} for count in (9, 1, 3, 40)]
+    with lowered_steps() as programs:
+        check_nodes([node("MatMul", ["table", "queries"], ["y"])], *feeds)
+    assert (kinds(programs[0]), kinds(programs[-1])[-1]) == (["Product"], "Dots")
+
+
 @pytest.mark.parametrize(("left", "right"), [((4,), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (4,))])
 def test_vectors_multiply_as_numpy_does(left, right):
     check_nodes([node("MatMul", ["a", "b"], ["y"])], {"a": floats(*left), "b": floats(*right)})

@@ -163,6 +163,13 @@ def test_other_processors_get_their_own_instruction(target, instruction):
     assert instruction in "".join(listings)
 
 
+@pytest.mark.parametrize(("depth", "zero_shape"), [(7, ()), (258, (9,)), (259, (2, 1, 9)), (700, ())])
+def test_a_product_of_two_computed_tensors_of_codes_is_exact(depth, zero_shape):
+    feeds = {"a": codes(np.uint8, 2, 5, depth), "b": codes(np.int8, 2, depth, 9), "bz": codes(np.int8, *zero_shape)}
+    feeds["a"][0], feeds["b"][0], feeds["bz"].flat[0] = 255, -128, 127
+    check_nodes([node("MatMulInteger", ["a", "b", "", "bz"], ["y"])], feeds)
+
+
 def test_zero_points_may_differ_by_row():
     feeds = {"a": codes(np.uint8, 2, 5, 12), "az": codes(np.uint8, 2, 5, 1)}
     constants = {"b": codes(np.int8, 12, 9), "bz": codes(np.int8, 9)}

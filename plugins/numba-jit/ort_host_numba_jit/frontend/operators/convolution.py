@@ -8,7 +8,7 @@ import numpy as np
 
 from ort_host.sdk import Array, GraphViewer, InvalidArgument, Node, Window, transposed_windows, windows
 from ort_host_numba_jit.frontend.operators import activations
-from ort_host_numba_jit.frontend.operators.filters import apply_filters, by_group, contiguous, empty_maps, patches_of
+from ort_host_numba_jit.frontend.operators.filters import apply_filters, by_group, empty_maps, patches_of
 from ort_host_numba_jit.frontend.operators.images import (
     channels_last,
     empty_image,
@@ -20,12 +20,15 @@ from ort_host_numba_jit.frontend.operators.integer_convolution import convolve_c
 from ort_host_numba_jit.frontend.operators.integer_products import joint_scales, multiply_codes, zero_of
 from ort_host_numba_jit.frontend.operators.padding import padded
 from ort_host_numba_jit.frontend.operators.pooling import slide
+from ort_host_numba_jit.frontend.operators.products import contiguous
 from ort_host_numba_jit.frontend.operators.resizing import repeat
 from ort_host_numba_jit.frontend.operators.short_convolutions import cheapest_transforms, convolve_transformed
 from ort_host_numba_jit.frontend.rules import FLOAT32, MICROSOFT, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed
+from ort_host_numba_jit.ir.formulas import Result
 from ort_host_numba_jit.ir.sizes import Dim
+from ort_host_numba_jit.ir.steps import Stencil
 from ort_host_numba_jit.ir.views import View, constant_view
 from ort_host_numba_jit.runtime.variant import Unsupported
 
@@ -45,6 +48,8 @@ def conv(t: Tracer, x: View, w: View, bias: View | None = None, *, group: int = 
             x = padded(t, x, {axis: (w.before, w.after) for axis, w in enumerate(geometry, 2)}, channels_last(x.rank))
             geometry = tuple(replace(window, before=0, after=0) for window in geometry)
         y = slide(t, x, geometry, contiguous(t, w.select(1, 0).move_to_end([0])))
+    elif maps == depth * group > depth and t.target.lanes % (2 * depth) == 0 and _is_finite(t, w):
+        y = _convolve_small_groups(t, x, w, geometry)
     elif group == 1 and (axes := cheapest_transforms(t, x, w, geometry)):
         y = convolve_transformed(t, x, w, geometry, axes)
     else:
@@ -93,6 +98,21 @@ def _convolve(t: Tracer, x: View, w: View, geometry: Sequence[Window], groups: i
         patches = patches.move_to_end(range(x.rank, patches.rank - 1))
     apply_filters(t, by_group(y, groups), patches, filters.move_to_end([1] if planar else [2, 1]), 1)
     return y
+
+
+def _convolve_small_groups(t: Tracer, x: View, w: View, geometry: Sequence[Window]) -> View:
+    """Several groups share a vector, of which a product would fill only a part."""
+    y = empty_image(t, x, x.shape[1], [window.output for window in geometry])
+    source, weights = with_channels_last(t, x).move_to_end([1]), t.weights.derived(w, _by_turns)
+    t.add(Stencil(Result(y.move_to_end([1])), source, tuple(geometry), weights, turns=int(w.shape[1])))
+    return y
+
+
+def _by_turns(w: Array) -> Array:
+    """For each channel, the weights of the map whose sum it holds in each turn."""
+    channels, size = np.arange(len(w)), w.shape[1]
+    maps = channels - channels % size + (channels + np.arange(1, size + 1)[:, None]) % size
+    return np.ascontiguousarray(np.moveaxis(w[maps, channels % size], 1, -1))
 
 
 def _strided_or_dilated(node: Node, graph: GraphViewer) -> str | None:

@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from ort_host.sdk import Window
 from ort_host_numba_jit.frontend.operators.images import channels_last, split, with_channels_last
 from ort_host_numba_jit.frontend.operators.padding import padded
-from ort_host_numba_jit.frontend.operators.products import multiply
+from ort_host_numba_jit.frontend.operators.products import contiguous, multiply
 from ort_host_numba_jit.frontend.panels import Panels
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.arithmetic import is_fixed, product
@@ -44,12 +42,6 @@ def empty_maps(t: Tracer, x: View, maps: int, groups: int, sizes: Sequence[Dim])
     """
     is_narrow = groups == 1 and 2 * maps <= t.target.lanes <= x.shape[1] and 4 * maps <= x.shape[1]
     return t.empty(x.dtype, [x.shape[0], maps, *sizes], None if is_narrow else channels_last(x.rank))
-
-
-def contiguous(t: Tracer, weights: View) -> View:
-    if weights.buffer.is_constant:
-        return t.weights.derived(weights, np.ascontiguousarray)
-    return t.copy(weights)
 
 
 def apply_filters(t: Tracer, out: View, patches: View, filters: View, batch_axes: int) -> None:

@@ -42,9 +42,7 @@ def pad(
         if x.shape[axis] + before + after < 0:
             raise InvalidArgument(f"the pads {before} and {after} remove more than axis {axis} has ({x.shape[axis]})")
     if mode != "constant":
-        for axis, (before, after) in margins.items():
-            x = _pad_with_own_elements(t, x, axis, before, after, mode)
-        return x
+        return _padded_with_own_elements(t, x, margins, mode)
     if fill is None or fill.size == 0:
         return padded(t, x, margins, layout_of([x]), value)
     if fill.size != 1:
@@ -90,30 +88,46 @@ def _fill_border(t: Tracer, out: View, margins: Margins, value: View | float) ->
     t.add(Border(replace(out, shape=(2,), strides=(1,)), Formula((term,)), tuple(stripes)))
 
 
-def _pad_with_own_elements(t: Tracer, x: View, axis: int, before: Dim, after: Dim, mode: str) -> View:
-    count = x.shape[axis] + before + after
-    x = _cropped(x, axis, before, after)
-    size = x.shape[axis]
-    if count == size:
-        return x
-    if size == 0:
+def _padded_with_own_elements(t: Tracer, x: View, margins: Margins, mode: str) -> View:
+    """A copy, whose border is then filled from its interior along one axis after another."""
+    shape = [size + sum(margins.get(axis, ())) for axis, size in enumerate(x.shape)]
+    for axis, (before, after) in margins.items():
+        x = _cropped(x, axis, before, after)
+    grown = {axis: maximum(before, 0) for axis, (before, _) in margins.items() if shape[axis] != x.shape[axis]}
+    if any(x.shape[axis] == 0 for axis in grown):
         raise InvalidArgument(f"mode '{mode}' cannot pad an axis that has no elements left")
-    places = t.apply("subtract", positions(t, count), maximum(before, 0))
+    if not grown:
+        return x
+    filled = t.empty(x.dtype, shape, layout_of([x]))
+    for axis, before in grown.items():
+        filled = filled.slice(axis, before, x.shape[axis])
+    t.assign(filled, x)
+    for axis, before in reversed(grown.items()):
+        size, inner, filled = x.shape[axis], filled, filled.slice(axis, -before, shape[axis])
+        for start, count in ((-before, before), (size, shape[axis] - before - size)):
+            if not is_fixed(count, 0):
+                places = _sources(t, t.apply("add", positions(t, count), start), size, count, mode)
+                take(t, inner, axis, places, inner.slice(axis, start, count))
+    return filled
+
+
+def _sources(t: Tracer, places: View, size: Dim, margin: Dim, mode: str) -> View:
+    """The elements that places in a margin outside an axis repeat."""
     if mode == "edge":
-        return take(t, x, axis, t.apply("minimum", t.apply("maximum", places, 0), size - 1))
+        return t.apply("minimum", t.apply("maximum", places, 0), size - 1)
     if mode == "wrap":
-        return take(t, x, axis, t.apply("floor_remainder", places, size))
+        return t.apply("floor_remainder", places, size)
     places = t.apply("abs", places)
-    if before >= size or after >= size:
+    if margin >= size:
         places = t.apply("remainder", places, maximum(2 * size - 2, 1))
-    return take(t, x, axis, t.apply("minimum", places, t.apply("subtract", 2 * size - 2, places)))
+    return t.apply("minimum", places, t.apply("subtract", 2 * size - 2, places))
 
 
-def take(t: Tracer, x: View, axis: int, places: View) -> View:
+def take(t: Tracer, x: View, axis: int, places: View, out: View | None = None) -> View:
     """The elements at some places along an axis, in the layout of `x`."""
     start = x.select(axis, 0).insert(axis, places.size)
     order = layout_of([x]) or []
-    out = t.empty(x.dtype, start.shape, order)
+    out = out or t.empty(x.dtype, start.shape, order)
     lookup = Lookup(along(places, axis, out).transpose(order), x.shape[axis], x.strides[axis])
     t.add(Gather(Result(out.transpose(order)), start.transpose(order), (lookup,)))
     return out

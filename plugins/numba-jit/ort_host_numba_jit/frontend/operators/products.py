@@ -1,17 +1,25 @@
 """MatMul and Gemm."""
 
+from functools import partial, reduce
+
 import numpy as np
 
 from ort_host.sdk import Fail
 from ort_host_numba_jit.frontend.operators.integer_products import joint_scales, multiply_codes, zero_of
+from ort_host_numba_jit.frontend.operators.reductions import total
 from ort_host_numba_jit.frontend.panels import Panels
 from ort_host_numba_jit.frontend.rules import FLOAT32, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.arithmetic import is_fixed
 from ort_host_numba_jit.ir.formulas import Result
-from ort_host_numba_jit.ir.steps import Product
+from ort_host_numba_jit.ir.sizes import typical
+from ort_host_numba_jit.ir.steps import Dots, Product
 from ort_host_numba_jit.ir.tiles import Tile
-from ort_host_numba_jit.ir.views import View, broadcast_shape, constant_view
+from ort_host_numba_jit.ir.views import View, broadcast_shape, constant_view, merge_axes
+
+_FEW = 4
+_MANY_ELEMENTS = 2048
+_MANY_ROWS = 256
 
 
 @lowers("MatMul", dtypes=FLOAT32)
@@ -29,10 +37,38 @@ def matmul(t: Tracer, a: View, b: View) -> View:
         return t.apply("multiply", t.cast(sums, np.float32), constant_view(scales))
     a = t.stored_as_seen(a)  # A tile reads it element by element.
     batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
-    out = t.empty(a.dtype, [*batch, a.shape[-2], b.shape[-1]])
-    if b.rank == 2:
-        return multiply(t, out, a, b)
-    return multiply(t, out, a.broadcast([*batch, *a.shape[-2:]]), b, len(batch))
+    a, columns = a.broadcast([*batch, *a.shape[-2:]]), b.shape[-1]
+    is_worth_a_variant = b.rank == 2 and typical(a.shape[-2]) >= _MANY_ROWS
+    if (is_fixed(columns) or is_worth_a_variant) and 0 < columns <= _FEW and (y := _by_few_columns(t, a, b)):
+        return y
+    return multiply(t, t.empty(a.dtype, [*a.shape[:-1], columns]), a, b, 0 if b.rank == 2 else len(batch))
+
+
+def _by_few_columns(t: Tracer, a: View, b: View) -> View | None:
+    """Vectors run along the depth if that is long, and along the rows if it is short. `a` has all the batch axes."""
+    if typical(a.size) < _MANY_ELEMENTS:
+        return None
+    (*rows, depth), columns = a.shape, int(b.shape[-1])
+    b = b.slice(b.rank - 1, 0, columns)
+    if is_fixed(depth) and depth <= _FEW:
+        terms = [t.apply("multiply", a.slice(a.rank - 1, n, 1), b.slice(b.rank - 2, n, 1)) for n in range(depth)]
+        return reduce(partial(t.apply, "add"), terms)
+    if typical(depth) < _FEW * t.target.lanes or not is_fixed(a.strides[-1], 1):
+        return None
+    left, right = merge_axes([a], 0, a.rank - 1)[0] if b.rank == 2 else a, b.move_to_end([b.rank - 2])
+    if left.rank == 1 or is_fixed(left.shape[-2], 1):
+        return total(t, t.apply("multiply", a, right), [a.rank - 1]).move_to_end([a.rank - 2])
+    *batch, height, _ = left.shape
+    right = right if is_fixed(right.strides[-1], 1) else contiguous(t, right)
+    out = t.empty(a.dtype, [*batch, height * columns])
+    t.add(Dots(Result(out), left, right.broadcast([*batch, columns, depth])))
+    return t.reshape(out, [*rows, columns])
+
+
+def contiguous(t: Tracer, weights: View) -> View:
+    if weights.buffer.is_constant:
+        return t.weights.derived(weights, np.ascontiguousarray)
+    return t.copy(weights)
 
 
 @lowers("Gemm", since=7, dtypes=FLOAT32)

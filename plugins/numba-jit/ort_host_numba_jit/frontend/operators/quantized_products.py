@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ort_host.sdk import Array, GraphViewer, InvalidArgument, Node
+from ort_host.sdk import Array, GraphViewer, InvalidArgument, Node, ValueType
 from ort_host_numba_jit.frontend.operators.convolution import operands_of_conv
 from ort_host_numba_jit.frontend.operators.images import per_channel
 from ort_host_numba_jit.frontend.operators.integer_convolution import convolve_codes
@@ -19,8 +19,12 @@ from ort_host_numba_jit.ir.views import View, constant_view
 _EXACT_DEPTH = 2**24 // 255**2
 
 
+def _second_operand(node: Node, graph: GraphViewer) -> ValueType:
+    return graph.type_of(node.inputs[3 if node.op_type.startswith("Q") else 1])
+
+
 def _has_weights(node: Node, graph: GraphViewer) -> str | None:
-    weights = graph.type_of(node.inputs[3 if node.op_type.startswith("Q") else 1])
+    weights = _second_operand(node, graph)
     if weights.dtype not in BYTES or weights.shape is None or 0 in weights.shape:
         return "its weights are not 8-bit integers"
     return None if len(weights.shape) == 2 or "Conv" in node.op_type else "its weights are not one matrix"
@@ -34,8 +38,19 @@ def _zero(zero_point: View | None, x: View) -> View:
     return zero_point or constant_view(np.zeros((), x.dtype))
 
 
-@lowers("MatMulInteger", since=10, dtypes=BYTES, constant=[1, 3], check=_has_weights)
+def _takes_codes(node: Node, graph: GraphViewer) -> str | None:
+    return None if _second_operand(node, graph).dtype in BYTES else "its weights are not 8-bit integers"
+
+
+@lowers("MatMulInteger", since=10, dtypes=BYTES, check=_takes_codes)
 def matmul_integer(t: Tracer, a: View, b: View, a_zero: View | None = None, b_zero: View | None = None) -> View:
+    return t.cast(_sums(t, a, b, a_zero, b_zero), np.int32)
+
+
+def _sums(t: Tracer, a: View, b: View, a_zero: View | None, b_zero: View | None) -> View:
+    """As int32, or as float32 if that holds them."""
+    if not (b.buffer.is_constant and _zero(b_zero, b).buffer.is_constant and b.rank == 2 and b.size != 0):
+        return _multiply_activations(t, a, _per_row(t, _zero(a_zero, a), a), b, _for_columns(t, _zero(b_zero, b), b))
     depth, columns = map(int, b.shape)
     if not a.rank or a.shape[-1] != depth:
         raise InvalidArgument(f"cannot multiply the shapes {list(a.shape)} and {list(b.shape)}")
@@ -58,6 +73,13 @@ def _per_column(t: Tracer, parameter: View, columns: int) -> View:
     return t.reshape(parameter, [] if parameter.size == 1 else [columns])
 
 
+def _for_columns(t: Tracer, parameter: View, b: View) -> View:
+    """Each matrix of a batch may have its own."""
+    if parameter.rank > 2 and parameter.shape[-2:] == (1, *b.shape[-1:]):
+        return parameter.broadcast([*b.shape[:-2], 1, b.shape[-1]])
+    return _per_column(t, parameter, 1 if parameter.size == 1 else int(b.shape[-1]))
+
+
 def _rescale(t: Tracer, sums: View, factor: View, bias: View | None = None) -> View:
     y = t.apply("multiply", t.cast(sums, np.float32), factor.broadcast(sums.shape))
     return t.apply("add", y, bias.broadcast(y.shape)) if bias else y
@@ -77,20 +99,12 @@ def _scale_ratio(left: Array, right: Array, result: Array) -> Array:
         return np.where(is_normal, product / result, left.astype(np.float64) * right / result).astype(np.float32)
 
 
-def _takes_codes(node: Node, graph: GraphViewer) -> str | None:
-    return None if graph.type_of(node.inputs[3]).dtype in BYTES else "its weights are not 8-bit integers"
-
-
 @lowers("QLinearMatMul", since=10, dtypes=BYTES, check=_takes_codes)
 def qlinear_matmul(
     t: Tracer, a: View, a_scale: View, a_zero: View, b: View, b_scale: View, b_zero: View, y_scale: View, y_zero: View
 ) -> View:
-    columns = 1 if b_scale.size == b_zero.size == 1 else int(b.shape[-1])
-    if b.buffer.is_constant and b_zero.buffer.is_constant and b.rank == 2 and b.size != 0:
-        sums = matmul_integer(t, a, b, a_zero, b_zero)
-    else:
-        sums = _multiply_activations(t, a, _per_row(t, a_zero, a), b, _per_column(t, b_zero, columns))
-    return _requantize(t, sums, _per_row(t, a_scale, a), _per_column(t, b_scale, columns), y_scale, y_zero)
+    sums = _sums(t, a, b, a_zero, b_zero)
+    return _requantize(t, sums, _per_row(t, a_scale, a), _for_columns(t, b_scale, b), y_scale, y_zero)
 
 
 def _multiply_activations(t: Tracer, a: View, a_zero: View, b: View, b_zero: View) -> View:
@@ -138,7 +152,7 @@ def qgemm(
     return _rescale(t, sums, t.apply("multiply", left, right))
 
 
-@lowers("MatMulIntegerToFloat", domain=MICROSOFT, dtypes=BYTES, constant=[1, 5], check=_has_weights)
+@lowers("MatMulIntegerToFloat", domain=MICROSOFT, dtypes=BYTES, check=_takes_codes)
 def matmul_integer_to_float(
     t: Tracer,
     a: View,
@@ -150,7 +164,7 @@ def matmul_integer_to_float(
     bias: View | None = None,
 ) -> View:
     scales = [t.reshape(scale, []) if scale.size == 1 else scale for scale in (a_scale, b_scale)]
-    return _rescale(t, matmul_integer(t, a, b, a_zero, b_zero), t.apply("multiply", *scales), bias)
+    return _rescale(t, _sums(t, a, b, a_zero, b_zero), t.apply("multiply", *scales), bias)
 
 
 @lowers("DynamicQuantizeMatMul", domain=MICROSOFT, dtypes=FLOAT32, constant=[1, 3], check=_has_weights)

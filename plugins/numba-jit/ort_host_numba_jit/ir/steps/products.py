@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ort_host_numba_jit.ir.arithmetic import ceil_div, product
-from ort_host_numba_jit.ir.sizes import Dim
+from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed, product
+from ort_host_numba_jit.ir.sizes import Dim, at_least
 from ort_host_numba_jit.ir.steps.base import FusingStep, Step
 from ort_host_numba_jit.ir.tiles import Dot, IntegerTile, Tile
 from ort_host_numba_jit.ir.views import Shape, View
@@ -61,6 +61,13 @@ class Product(FusingStep):
     @property
     def most_panels_per_block(self) -> int:
         return _BLOCK_COLUMNS // self.tile.width
+
+    @property
+    def may_be_one_row(self) -> bool:
+        """And is then multiplied by `right` where that lies."""
+        is_dense = is_fixed(self.left.strides[-1], 1) and any(is_fixed(stride, 1) for stride in self.right.strides[-2:])
+        is_plain = type(self) is Product and not self.is_packed and self.left.rank == self.result.out.rank
+        return is_dense and is_plain and not at_least(product(self.rows), 2)
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,6 +20,9 @@ class Stencil(FusingStep):
 
     It sums products with `weights`, which are [taps..., channels], or without any combines elements by `operation`,
     from `neutral` on. Taps outside the source are skipped. A source of codes is converted to the type of the weights.
+
+    With `turns`, so many neighbouring channels are a group, and the weights have a first axis for the turns. Before
+    each, every channel takes over the sum of the next in its group. So each sum visits all the channels of its group.
     """
 
     source: View
@@ -27,6 +30,7 @@ class Stencil(FusingStep):
     weights: View | None = None
     operation: str = "add"
     neutral: float = 0
+    turns: int = 1
 
     @property
     def operands(self) -> list[View]:
@@ -34,7 +38,7 @@ class Stencil(FusingStep):
 
     @property
     def multiply_adds(self) -> Dim:
-        return self.result.out.size * product(window.kernel for window in self.windows)
+        return self.result.out.size * self.turns * product(window.kernel for window in self.windows)
 
 
 @dataclass(frozen=True, eq=False)
