@@ -23,7 +23,11 @@ class ScratchPlan:
 
 
 def plan_scratch(steps: Sequence[Step]) -> ScratchPlan:
-    """Buffers that are never alive together share a slot."""
+    """Buffers that are never alive together share a slot.
+
+    Each lies in the middle of its slot. Threads divide a buffer in order, so its lower half then goes to the threads
+    whose caches hold the lower half of the one before.
+    """
     touched = [
         dict.fromkeys(view.buffer for view in (*step.writes, *step.reads) if view.buffer.is_scratch) for step in steps
     ]
@@ -34,12 +38,17 @@ def plan_scratch(steps: Sequence[Step]) -> ScratchPlan:
     for position, buffers in enumerate(touched):
         for buffer in buffers:
             if buffer not in slots:
-                slots[buffer] = _take_slot(buffer.size * buffer.dtype.itemsize, sizes, free)
+                slots[buffer] = _take_slot(_bytes(buffer), sizes, free)
         free += {slots[buffer] for buffer in buffers if last_use[buffer] == position}
     offsets: list[Dim] = [0]
     for size in sizes:
         offsets.append(offsets[-1] + round_up(size, ALIGNMENT))
-    return ScratchPlan({buffer: offsets[slot] for buffer, slot in slots.items()}, offsets[-1])
+    margins = {buffer: (sizes[slot] - _bytes(buffer)) // (2 * ALIGNMENT) * ALIGNMENT for buffer, slot in slots.items()}
+    return ScratchPlan({buffer: offsets[slot] + margins[buffer] for buffer, slot in slots.items()}, offsets[-1])
+
+
+def _bytes(buffer: Buffer) -> Dim:
+    return buffer.size * buffer.dtype.itemsize
 
 
 def _take_slot(size: Dim, sizes: list[Dim], free: list[int]) -> int:
