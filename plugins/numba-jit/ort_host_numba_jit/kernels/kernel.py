@@ -65,7 +65,7 @@ class Launch:
 
 def launch(step: Step, target: Target) -> Launch:
     k = Builder(target)
-    units, tasks = k.size(), k.size()
+    units, tasks, k.hides_counters = k.size(), k.size(), target.is_x86
     a = Arguments(k)
     kernel = KERNELS[type(step)](step, a)
     has_long_units = a.cycles > a.units * _LONG_UNIT_CYCLES

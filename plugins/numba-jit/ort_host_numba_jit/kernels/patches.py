@@ -1,6 +1,5 @@
 """What the kinds of Winograd's convolution share: they go through patches, and multiply each point apart."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,22 +15,22 @@ from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.indices import IndexCounter, is_within, maximum, minimum, offset_of, share, unravel
 from ort_host_numba_jit.kernels.loops import Row, Strip, strip_mine, write_row
 from ort_host_numba_jit.kernels.operands import Tensor
+from ort_host_numba_jit.kernels.patch_transforms import OfLine, Transform, steps_of
 from ort_host_numba_jit.kernels.tile_routines import Series, TileProduct
 from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
 from ort_host_numba_jit.llvm.builder import CACHE_LINE
+from ort_host_numba_jit.llvm.objects import module_of
 
 _PRODUCT_BYTES = 24 << 10
 _FILTER_BYTES = 10 << 10  # These stay in the first-level cache while one tile after another uses them.
 
 _Observer: TypeAlias = Callable[[Strip, Value], None]
-_Transform: TypeAlias = Callable[[int, Sequence[Value]], Sequence[Value]]
-"""Takes the number of an axis, and the values of a line along it."""
 
 
 class PatchKernel(ABC):
     """A unit transforms a chunk of the patches, and takes them through a block of the panels while they are cached."""
 
-    def __init__(self, step: ByPatches, a: Arguments, dtype: DTypeLike) -> None:
+    def __init__(self, step: ByPatches, a: Arguments, dtype: DTypeLike, forward: OfLine, backward: OfLine) -> None:
         """`dtype` is that of the transformed patches."""
         tile, (panels, self.points, depth, _) = step.tile, map(int, step.filters.shape)
         patches, maps = product(step.patches), step.result.out.shape[-1]
@@ -60,6 +59,8 @@ class PatchKernel(ABC):
         self.inputs, self.products = (a.local(own, most_patches * n) for own, n in zip(types, pitches, strict=True))
         self.points_at_once = a.argument(max(_FILTER_BYTES // (depth * tile.width * tile.dtype.itemsize), 1))
         self.by_point = TileProduct(a, tile, patches, [(depth, 1)], tile.dtype, prefetches=True)
+        ways = Transform(forward, self.axes, types[0], self.lanes), Transform(backward, self.axes, types[1], tile.lanes)
+        self.transforms = a.table([module_of(way, a.target) for way in ways])
 
     @abstractmethod
     def _prepare(self, k: Builder, number: Value, corner: Sequence[Index], patch: Pointer) -> None:
@@ -98,22 +99,7 @@ class PatchKernel(ABC):
             yield number, corner
 
     def _steps(self, length: int | Integer) -> list[int | Integer]:
-        """From one point of a patch to the next along each axis, if each has `length` values."""
-        return [length * math.prod(axis.points for axis in self.axes[n + 1 :]) for n in range(len(self.axes))]
-
-    @contextmanager
-    def _each_line(
-        self, k: Builder, patch: Pointer, length: Index, counts: Sequence[int], along: int
-    ) -> Iterator[list[Pointer]]:
-        """Gives, for each line of a patch along one axis, where the values of its points are."""
-        steps = self._steps(length)
-        with k.loops([1 if n == along else count for n, count in enumerate(counts)]) as index:
-            start = patch + offset_of(index, steps)
-            yield [start + point * steps[along] for point in range(self.axes[along].points)]
-
-    @property
-    def _transformed_axes(self) -> list[int]:
-        return [number for number, axis in enumerate(self.axes) if axis.points > 1]
+        return steps_of(self.axes, length)
 
     def _copy(
         self,
@@ -141,23 +127,11 @@ class PatchKernel(ABC):
         with k.otherwise(), k.loop(0, self.lengths[0], self.lanes) as column:
             (row + column).store(k.constant(0, row.dtype, self.lanes))
 
-    def _transform(self, k: Builder, patch: Pointer, forward: _Transform) -> None:
-        length, counts = self.lengths[0], [axis.points for axis in self.axes]
-        for along in self._transformed_axes:
-            with self._each_line(k, patch, length, counts, along) as line, k.loop(0, length, self.lanes) as column:
-                strip = Strip(k, column, self.lanes)
-                _store(strip, line, forward(along, [strip.load(point) for point in line]))
+    def _transform(self, k: Builder, patch: Pointer) -> None:
+        Transform.call(k, self.transforms[0], patch, self.lengths[0], self.lengths[0])
 
-    def _transform_back(self, k: Builder, patch: Pointer, panels: Index, backward: _Transform) -> None:
-        counts = [axis.points for axis in self.axes]
-        for along in self._transformed_axes:
-            with (
-                self._each_line(k, patch, self.lengths[1], counts, along) as line,
-                k.loop(0, panels * self.tile.width, self.tile.lanes) as column,
-            ):
-                strip = Strip(k, column, self.tile.lanes)
-                _store(strip, line, backward(along, [strip.load(point) for point in line]))
-            counts[along] = self.axes[along].outputs
+    def _transform_back(self, k: Builder, patch: Pointer, panels: Index) -> None:
+        Transform.call(k, self.transforms[1], patch, self.lengths[1], panels * self.tile.width)
 
     def _following(self, tensors: Sequence[Tensor], index: Sequence[Index]) -> list[Pointer]:
         """The same rows in the next patch. The processor's own prefetcher cannot follow so many short runs."""
@@ -195,8 +169,3 @@ class PatchKernel(ABC):
                 return strip.load(row)
 
             write_row(k, self.sink, index, start, count, read)
-
-
-def _store(strip: Strip, line: Sequence[Pointer], values: Sequence[Value]) -> None:
-    for point, value in zip(line, values, strict=False):
-        strip.store(point, value)

@@ -8,9 +8,9 @@ from ort_host_numba_jit.ir.toom_cook import ToomCook
 from ort_host_numba_jit.llvm import Builder, Value
 
 
-def forward(k: Builder, axis: ToomCook, inputs: Sequence[Value]) -> list[Value]:
+def forward(k: Builder, axes: Sequence[ToomCook], along: int, inputs: Sequence[Value]) -> list[Value]:
     """From `points` neighbouring inputs to their values at the points."""
-    evens, odds = inputs[::2], inputs[1::2]
+    axis, evens, odds = axes[along], inputs[::2], inputs[1::2]
     whole = _polynomial(axis.pairs)
     values = [_weighted(k, whole, evens)]
     for point in axis.pairs:
@@ -20,9 +20,9 @@ def forward(k: Builder, axis: ToomCook, inputs: Sequence[Value]) -> list[Value]:
     return [*values, _weighted(k, whole, odds)]
 
 
-def backward(k: Builder, axis: ToomCook, products: Sequence[Value]) -> list[Value]:
+def backward(k: Builder, axes: Sequence[ToomCook], along: int, products: Sequence[Value]) -> list[Value]:
     """From the products at the points to the outputs."""
-    at_zero, *paired, at_infinity = products
+    axis, (at_zero, *paired, at_infinity) = axes[along], products
     pairs = list(zip(paired[::2], paired[1::2], strict=True))
     parts = [a + b for a, b in pairs], [a - b for a, b in pairs]
     outputs = [_weighted(k, [point**n for point in axis.pairs], parts[n % 2]) for n in range(axis.outputs)]

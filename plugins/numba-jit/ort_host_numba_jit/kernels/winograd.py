@@ -24,7 +24,7 @@ _SAFE_SIZES = (2.0**-100, 2.0**100)  # Within these, no transform overflows or u
 @emits(Winograd)
 class WinogradKernel(PatchKernel):
     def __init__(self, step: Winograd, a: Arguments) -> None:
-        super().__init__(step, a, np.float32)
+        super().__init__(step, a, np.float32, toom_cook.forward, toom_cook.backward)
         tile, channels, outputs = step.tile, int(step.filters.shape[2]), self.axes[-1].outputs
         self.plain_filters, self.importances = a.tensor(step.plain_filters), a.tensor(step.importances)
         self.is_transformed = a.local(bool, step.most_tiles_per_chunk * tile.rows)
@@ -36,11 +36,11 @@ class WinogradKernel(PatchKernel):
     def _prepare(self, k: Builder, number: Value, corner: Sequence[Index], patch: Pointer) -> None:
         self.is_transformed[number] = is_even = self._is_even(k, corner, patch, *self._read(k, corner, patch))
         with k.when(is_even):
-            self._transform(k, patch, lambda along, line: toom_cook.forward(k, self.axes[along], line))
+            self._transform(k, patch)
 
     def _finish(self, k: Builder, number: Value, panel: Index, panels: Index, patch: Pointer) -> None:
         with k.when(self.is_transformed[number]):
-            self._transform_back(k, patch, panels, lambda along, line: toom_cook.backward(k, self.axes[along], line))
+            self._transform_back(k, patch, panels)
         with k.otherwise():
             self._multiply_directly(k, self.inputs + number * self.pitches[0], panel, panels, patch)
 

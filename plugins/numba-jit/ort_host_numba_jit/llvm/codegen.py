@@ -58,18 +58,19 @@ def _optimized(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
         machine = _new_machine(target)
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.verify()
-        _optimize(module, machine)
+        _optimize(module, machine, target)
         yield module, machine
     idle.append(machine)
 
 
-def _optimize(module: Any, machine: Any) -> None:
+def _optimize(module: Any, machine: Any, target: Target) -> None:
     module.data_layout = str(machine.target_data)
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     with llvm.create_pass_builder(machine, options) as builder, llvm.create_new_module_pass_manager() as passes:
         # Kernels come vectorized and unrolled, and the code generator hoists what is invariant in a loop.
         passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
+        if target.is_arm:  # On x86 it takes an eighth of the time, and no kernel is faster for it.
+            passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()
         passes.run(module, builder)
 

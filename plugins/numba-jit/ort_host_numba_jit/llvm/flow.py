@@ -17,6 +17,8 @@ class ControlFlow:
         self._length_after_when = -1
         self.each_turn: Callable[[], None] = lambda: None
         """Emits what every loop does first in each of its turns."""
+        self.hides_counters = False
+        """From LLVM's strength reduction, which takes a quarter of its time and gains little where x86 can index."""
 
     @contextmanager
     def loop(self, start: int | Value, stop: int | Value | None = None, step: int | Value = 1) -> Iterator[Value]:
@@ -34,7 +36,10 @@ class ControlFlow:
         self.each_turn()
         yield index
         function.continue_at(latch)
-        function.do(f"{following} = add nsw {index}, {stride.name}")
+        step_on = f"add nsw {index}, {stride.name}"
+        if self.hides_counters:
+            step_on = f'call i64 asm "", "=r,0"(i64 {function.compute(step_on)}) nounwind memory(none)'
+        function.do(f"{following} = {step_on}")
         self._branch(Value(function, following, INT64) >= limit, after, body)
 
     @contextmanager
