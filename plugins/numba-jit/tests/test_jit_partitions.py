@@ -42,11 +42,11 @@ def test_it_is_the_first_default_provider():
 
 
 def test_it_declines_with_a_reason():
-    feeds = {"x": floats(3, 3), "wide": np.ones(2, np.float64)}
+    feeds = {"x": floats(3, 3), "wide": np.ones(2, np.int64)}
     nodes = [node("Det", ["x"], ["a"]), node("MatMul", ["wide", "wide"], ["b"]), node("Transpose", ["x"], ["c"])]
     found = reasons(ort_host.InferenceSession(make_model(nodes, feeds, "abc")))
     assert "no code for Det" in found["Det"]
-    assert "float64" in found["MatMul"]
+    assert "int64" in found["MatMul"]
     assert "computes nothing" in found["Transpose"]
 
 

@@ -26,23 +26,28 @@ class Tile:
     vectors: int
     lanes: int
 
-    @staticmethod
-    def for_columns(columns: Dim, target: Target) -> Tile:
+    @classmethod
+    def for_columns(cls, columns: Dim, target: Target) -> Tile:
         """The tile that pads the fewest columns. It does not depend on the rows, so weights are packed only once."""
         widths = [2, 3] if target.registers <= 16 else [4, 3, 2]
-        vectors = widths[0]
+        vectors, lanes = widths[0], target.lanes * Tile.dtype.itemsize // cls.dtype.itemsize
         if is_fixed(columns):
-            padded = {width: round_up(columns, width * target.lanes) for width in widths}
+            padded = {width: round_up(columns, width * lanes) for width in widths}
             vectors = next(width for width in widths if padded[width] <= min(padded.values()) * 1.02)
-            vectors = 1 if columns <= target.lanes else vectors
+            vectors = 1 if columns <= lanes else vectors
         # Arm multiplies by one lane of a register, so each row keeps one. On x86 the rows take turns in a single one.
         free = target.registers - vectors
         rows = free // (vectors + 1) if target.is_arm else (free - 1) // vectors
-        return Tile(min(rows, _MOST_ROWS), vectors, target.lanes)
+        return cls(min(rows, _MOST_ROWS), vectors, lanes)
 
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
+
+
+@dataclass(frozen=True)
+class DoubleTile(Tile):
+    dtype: ClassVar[DType] = np.dtype(np.float64)
 
 
 @dataclass(frozen=True)

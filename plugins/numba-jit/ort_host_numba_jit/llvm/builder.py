@@ -172,7 +172,7 @@ class Builder(ControlFlow):
         """
         lanes = 16 if self.target.has("avx512f") else None if self.target.has("avx") else 4
         registers = 32 if self.target.is_arm or lanes == 16 else 16
-        if len(vectors) < registers and all(vector.lanes == lanes for vector in vectors):
+        if len(vectors) < registers and all(each.lanes * each.dtype.itemsize // 4 == lanes for each in vectors):
             constraints = ("w," if self.target.is_arm else "v,") * len(vectors) + "~{memory}"
             self.function.do(f'call void asm sideeffect "", "{constraints}"({", ".join(map(str, vectors))})')
 

@@ -150,7 +150,8 @@ def _product(step: Product, target: Target, threads: Dim) -> Step:
     tiles = ceil_div(product(step.rows), step.tile.rows)
     chunks = maximum(ceil_div(tiles, _TILES_PER_CHUNK), minimum(tiles // 8, ceil_div(wanted, blocks)))
     # With too few panels to balance the threads, chunks are smaller than is otherwise worthwhile.
-    chunks = maximum(chunks, minimum(tiles // 3, ceil_div(shares(threads, 3), product(step.batch) * step.panels)))
+    balancing = ceil_div(shares(threads, 3), product(step.batch) * step.panels)
+    chunks = maximum(chunks, minimum(balancing, minimum(tiles // 2, round_up(tiles // 3, threads))))
     blocks = maximum(blocks, minimum(step.panels, ceil_div(wanted, chunks)))
     slabs = _slabs(step, left.shape[views[0].rank - 1])
     return replace(step, result=step.result.with_views(views), left=left, chunks=chunks, blocks=blocks, slabs=slabs)

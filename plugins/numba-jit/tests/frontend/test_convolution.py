@@ -173,6 +173,19 @@ def test_a_pool_agrees_with_the_cpu_provider(seed):
     check_nodes(nodes, *feeds, target=TARGETS[seed % 3])
 
 
+@pytest.mark.parametrize("pool", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(("kernel", "pads", "dilation"), [((9, 9), 4, 1), ((13, 7), 3, 1), ((5, 4, 3), 2, 2)])
+def test_a_large_window_is_pooled_along_one_axis_after_another(pool, kernel, pads, dilation):
+    rank = len(kernel)
+    nodes = [node(pool, ["x"], ["y"], kernel_shape=kernel, pads=[pads] * 2 * rank, dilations=[dilation] * rank)]
+    feeds = images(np.random.default_rng(0), 17, rank)
+    feeds[1]["x"].flat[::9001] = np.nan
+    with lowered_steps() as programs:
+        check_nodes(nodes, *feeds)
+    taps = {np.prod([window.kernel for window in step.windows]) for step in programs[0] if hasattr(step, "windows")}
+    assert taps == {*kernel}
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_max_pool_gives_the_index_of_the_first_peak(seed):
     random = np.random.default_rng(seed)

@@ -74,6 +74,20 @@ def test_vectors_do_not_run_along_a_few_columns(target, left, right, kind):
     assert all(kind in kinds(steps) and "Product" not in kinds(steps) for steps in programs)
 
 
+@pytest.mark.parametrize("target", [HOST, *OTHER_WIDTHS])
+@pytest.mark.parametrize(("depth", "columns"), [(3, 2), (16, 16), (70, 3), (131, 49), (9000, 40)])
+def test_products_of_float64_keep_its_precision(target, depth, columns):
+    nodes = [
+        node("MatMul", ["x", "w"], ["constant"]),
+        node("MatMul", ["x", "b"], ["computed"]),
+        node("Gemm", ["x", "t"], ["turned"], transB=1, alpha=0.5),
+    ]
+    w, b, t = (rng.standard_normal(shape) for shape in [(depth, columns)] * 2 + [(columns, depth)])
+    feeds = [{"x": rng.standard_normal((rows, depth)), "b": b, "t": t} for rows in (40, 1, 7, 0)]
+    outputs = ["constant", "computed", "turned"]
+    check_nodes(nodes, *feeds, outputs=outputs, constants={"w": w}, target=target, tolerance=1e-13)
+
+
 def test_a_long_table_gets_a_variant_for_a_few_queries():
     feeds = [{"table": floats(300, 70), "queries": floats(70, count)} for count in (9, 1, 3, 40)]
     with lowered_steps() as programs:

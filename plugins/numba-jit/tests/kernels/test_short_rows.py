@@ -48,6 +48,14 @@ def test_a_reduction_runs_along_the_long_axis_and_keeps_nan(op_type, axis, targe
     assert {each.step.across for each in found if hasattr(each.step, "across")} == {axis == 1}
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_bytes_are_transposed_in_blocks(target):
+    feeds = [{"x": numbers(np.uint8, 2, rows, columns)} for rows, columns in [(70, 131), (16, 64), (3, 5)]]
+    with launches() as found:
+        check_nodes([node("Transpose", ["x"], ["y"], perm=[0, 2, 1])], *feeds, target=target)
+    assert type(found[0].step).__name__ == "TransposingMap"
+
+
 @pytest.mark.parametrize(("side", "compiled"), [(10, []), (100, ["Transpose"])])
 def test_a_lone_transpose_is_compiled_if_its_copy_is_large(side, compiled):
     feeds = {"x": numbers(np.float32, side, side)}

@@ -3,12 +3,10 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from ort_host.sdk import InvalidArgument, einsum_labels
 from ort_host_numba_jit.frontend.operators.products import matmul
 from ort_host_numba_jit.frontend.operators.reductions import total
-from ort_host_numba_jit.frontend.rules import NUMBERS, lowers
+from ort_host_numba_jit.frontend.rules import FLOATS, NUMBERS, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.arithmetic import product
 from ort_host_numba_jit.ir.sizes import Dim, same
@@ -83,7 +81,7 @@ def _contract(t: Tracer, a: _Operand, b: _Operand, kept: str) -> _Operand:
     batch = "".join(label for label in order if label in a.labels and label in b.labels)
     rows, columns = ("".join(label for label in order if label not in other.labels) for other in (b, a))
     depth = "".join(label for label in a.labels if label not in order)
-    if a.view.dtype != np.float32 or not (depth and rows and columns):
+    if a.view.dtype not in FLOATS or not (depth and rows and columns):
         terms = t.apply("multiply", a.arranged(order + depth), b.arranged(order + depth))
         return _summed(t, _Operand(terms, order + depth), order)
     shared, height, length, width = a.sizes(batch), a.sizes(rows), product(a.sizes(depth)), b.sizes(columns)

@@ -8,19 +8,19 @@ from ort_host_numba_jit.frontend.operators.gathers import gather
 from ort_host_numba_jit.frontend.operators.generators import positions
 from ort_host_numba_jit.frontend.operators.normalization import are_used, layer_norm
 from ort_host_numba_jit.frontend.operators.products import gemm, matmul, scaled
-from ort_host_numba_jit.frontend.rules import FLOAT32, INTEGERS, MICROSOFT, lowers
+from ort_host_numba_jit.frontend.rules import FLOAT32, FLOATS, INTEGERS, MICROSOFT, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.views import View
 
 
-@lowers("FusedGemm", domain=MICROSOFT, dtypes=FLOAT32, check=activations.check_named)
+@lowers("FusedGemm", domain=MICROSOFT, dtypes=FLOATS, check=activations.check_named)
 def fused_gemm(
     t: Tracer, a: View, b: View, c: View | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> View:
     return activations.apply_named(t, gemm(t, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB))
 
 
-@lowers("FusedMatMul", domain=MICROSOFT, dtypes=FLOAT32)
+@lowers("FusedMatMul", domain=MICROSOFT, dtypes=FLOATS)
 def fused_matmul(
     t: Tracer, a: View, b: View, *, alpha: float, transA: int, transB: int, transBatchA: int, transBatchB: int
 ) -> View:

@@ -35,10 +35,7 @@ def linear_operator(t: Tracer, x: View) -> list[View | Labels]:
 def _linear_model(t: Tracer, x: View, model: LinearModel) -> list[View | Labels]:
     rows, scoring = as_floats(t, as_rows(x, model.weights.shape[1])), model.scoring
     weights, offsets = (constant_view(values.astype(rows.dtype)) for values in (model.weights, model.offsets))
-    if rows.dtype == np.float32:
-        products = matmul(t, rows, weights.transpose([1, 0]))
-    else:
-        products = total(t, t.apply("multiply", rows.insert(1), weights), [2]).select(2, 0)
+    products = matmul(t, rows, weights.transpose([1, 0]))
     raw = scores.by_class(t, t.cast(t.apply("add", products, offsets), np.float32))
     if model.is_binary:
         choices = t.apply("greater", raw.select(1, 0), 0, dtype=np.int64)

@@ -23,6 +23,7 @@ from ort_host_numba_jit.ir.types import identity_of
 from ort_host_numba_jit.ir.views import View, constant_view
 
 _MOST_SHIFTS = 12
+_WORTH_SEPARATING = 4  # So many times fewer taps pay for a second pass.
 _GREATEST_POWER = 6
 _MOST_INDEXED_TAPS = 64
 _ROW_BY_ROW_FROM = 1 << 17  # A large image is first pooled along its rows, which threads can share.
@@ -36,6 +37,12 @@ def slide(t: Tracer, x: View, geometry: Sequence[Window], weights: View | None =
     is_planar = 2 * x.shape[1] <= t.target.lanes if is_fixed(x.shape[1]) else False
     if is_planar and weights is None and is_fixed(x.strides[-1], 1) and max(w.kernel for w in geometry) <= _MOST_SHIFTS:
         return _slide_over_planes(t, x, geometry, operation, neutral)
+    kernel, overlaps = [window.kernel for window in geometry], all(window.stride == 1 for window in geometry)
+    if weights is None and overlaps and math.prod(kernel) >= _WORTH_SEPARATING * sum(kernel):
+        for axis, window in enumerate(geometry):
+            unchanged = [Window(1, 1, 1, 0, 0, size) for size in x.shape[2:]]
+            x = slide(t, x, [*unchanged[:axis], window, *unchanged[axis + 1 :]], None, operation)
+        return x
     out = empty_image(t, x, x.shape[1], [window.output for window in geometry])
     source = with_channels_last(t, x).move_to_end([1])
     t.add(Stencil(Result(out.move_to_end([1])), source, tuple(geometry), weights, operation, neutral))

@@ -8,13 +8,13 @@ from ort_host.sdk import Fail
 from ort_host_numba_jit.frontend.operators.integer_products import joint_scales, multiply_codes, zero_of
 from ort_host_numba_jit.frontend.operators.reductions import total
 from ort_host_numba_jit.frontend.panels import Panels
-from ort_host_numba_jit.frontend.rules import FLOAT32, lowers
+from ort_host_numba_jit.frontend.rules import FLOATS, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.arithmetic import is_fixed
 from ort_host_numba_jit.ir.formulas import Result
 from ort_host_numba_jit.ir.sizes import typical
 from ort_host_numba_jit.ir.steps import Dots, Product
-from ort_host_numba_jit.ir.tiles import Tile
+from ort_host_numba_jit.ir.tiles import DoubleTile, Tile
 from ort_host_numba_jit.ir.views import View, broadcast_shape, constant_view, merge_axes
 
 _FEW = 4
@@ -22,7 +22,7 @@ _MANY_ELEMENTS = 2048
 _MANY_ROWS = 256
 
 
-@lowers("MatMul", dtypes=FLOAT32)
+@lowers("MatMul", dtypes=FLOATS)
 def matmul(t: Tracer, a: View, b: View) -> View:
     if not (a.rank and b.rank) or a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
         raise Fail(f"cannot multiply the shapes {list(a.shape)} and {list(b.shape)}")
@@ -53,7 +53,7 @@ def _by_few_columns(t: Tracer, a: View, b: View) -> View | None:
     if is_fixed(depth) and depth <= _FEW:
         terms = [t.apply("multiply", a.slice(a.rank - 1, n, 1), b.slice(b.rank - 2, n, 1)) for n in range(depth)]
         return reduce(partial(t.apply, "add"), terms)
-    if typical(depth) < _FEW * t.target.lanes or not is_fixed(a.strides[-1], 1):
+    if typical(depth) < _FEW * t.target.lanes or not is_fixed(a.strides[-1], 1) or a.dtype != np.float32:
         return None
     left, right = merge_axes([a], 0, a.rank - 1)[0] if b.rank == 2 else a, b.move_to_end([b.rank - 2])
     if left.rank == 1 or is_fixed(left.shape[-2], 1):
@@ -71,7 +71,7 @@ def contiguous(t: Tracer, weights: View) -> View:
     return t.copy(weights)
 
 
-@lowers("Gemm", since=7, dtypes=FLOAT32)
+@lowers("Gemm", since=7, dtypes=FLOATS)
 def gemm(
     t: Tracer, a: View, b: View, c: View | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> View:
@@ -90,7 +90,7 @@ def multiply(t: Tracer, out: View, left: View, right: View, batch_axes: int = 0)
     """Fills `out` as `Product` describes. `right` is [..., depth, columns], and is packed now if it is constant."""
     if right.shape[-2] == 0:
         return t.assign(out, 0)
-    tile = Tile.for_columns(right.shape[-1], t.target)
+    tile = (DoubleTile if out.dtype == np.float64 else Tile).for_columns(right.shape[-1], t.target)
     is_packed = right.buffer.is_constant and all(map(is_fixed, (*right.shape, right.offset)))
     if is_packed:
         right = t.weights.packed(right, Panels(tile))

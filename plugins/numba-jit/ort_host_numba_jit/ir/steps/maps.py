@@ -21,9 +21,9 @@ class TransposingMap(FusingStep):
 
     @staticmethod
     def transposes(view: View) -> bool:
-        """Whether an operand runs down the columns, in elements as wide as the target's lanes."""
+        """Whether an operand runs down the columns, in elements of which a vector register holds a row."""
         down, across = view.strides[-2:]
-        fills_lanes = compute_type(view.dtype).name in ("float32", "int32", "uint32")
+        fills_lanes = compute_type(view.dtype).name in ("float32", "int32", "uint32", "int8", "uint8")
         return fills_lanes and is_fixed(down, 1) and not (is_fixed(across, 0) or is_fixed(across, 1))
 
 

@@ -66,8 +66,8 @@ class Product(FusingStep):
     def may_be_one_row(self) -> bool:
         """And is then multiplied by `right` where that lies."""
         is_dense = is_fixed(self.left.strides[-1], 1) and any(is_fixed(stride, 1) for stride in self.right.strides[-2:])
-        is_plain = type(self) is Product and not self.is_packed and self.left.rank == self.result.out.rank
-        return is_dense and is_plain and not at_least(product(self.rows), 2)
+        is_plain = (type(self), type(self.tile)) == (Product, Tile) and self.left.rank == self.result.out.rank
+        return is_dense and is_plain and not self.is_packed and not at_least(product(self.rows), 2)
 
 
 @dataclass(frozen=True, eq=False)
