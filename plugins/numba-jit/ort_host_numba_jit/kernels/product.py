@@ -12,13 +12,14 @@ from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed, product, round_
 from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.steps import Product
 from ort_host_numba_jit.ir.tiles import IntegerTile
+from ort_host_numba_jit.ir.types import HALVES
 from ort_host_numba_jit.ir.views import View
 from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.indices import IndexCounter, minimum, offset_of, share
 from ort_host_numba_jit.kernels.kernel import emits
 from ort_host_numba_jit.kernels.loops import Strip, write_row
 from ort_host_numba_jit.kernels.row_products import RowProduct
-from ort_host_numba_jit.kernels.tile_routines import Series, TileProduct
+from ort_host_numba_jit.kernels.tile_routines import FEWEST_WIDENED_TILES, Series, TileProduct, Widened
 from ort_host_numba_jit.kernels.tiles import UNROLL, pack_panels
 from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
 from ort_host_numba_jit.llvm.builder import CACHE_LINE
@@ -37,7 +38,9 @@ class ProductKernel:
             self.copier = None if _can_read(tile, step.left, kept) else _RowCopier(tile, step.left.dtype, depth, a)
             depth = [(tile.groups(int(product(step.left.shape[kept:]))), 1)]
         weights = step.right.buffer.dtype if step.is_packed else tile.dtype
-        self.tile, self.multiply = tile, TileProduct(a, tile, rows, depth, weights, prefetches=step.is_packed)
+        widens = weights in HALVES and not (is_fixed(rows) and rows < FEWEST_WIDENED_TILES * tile.rows)
+        self.tile = tile
+        self.multiply = TileProduct(a, tile, rows, depth, weights, prefetches=step.is_packed, widens=widens)
         self.sink, self.right = a.sink(step.result), a.tensor(step.right)
         self.left = a.tensor(step.left.transpose(range(kept)).insert(kept))
         self.centre = a.tensor(step.centre.insert(0)) if step.centre else None
@@ -46,11 +49,9 @@ class ProductKernel:
         self.pitch = step.most_panels_per_block * tile.width
         self.sums = a.local(tile.dtype, tile.rows * self.pitch)
         self.slabs = _Slabs(step, a) if step.slabs > 1 else None
-        self.spare = (
-            None
-            if step.is_packed
-            else a.local(tile.dtype, ceil_div(step.panels, step.blocks) * step.depth * tile.width)
-        )
+        block = ceil_div(step.panels, step.blocks) * step.depth * tile.width
+        self.spare = None if step.is_packed else a.local(tile.dtype, block)
+        self.widened = a.local(tile.dtype, block) if widens else None
         self.one_row = RowProduct(step, a) if step.may_be_one_row else None
 
     def emit(self, k: Builder, unit: Sequence[Index]) -> None:
@@ -79,8 +80,9 @@ class ProductKernel:
 
             with k.loop(first_tile, last_tile) as number:
                 height = minimum(total - number * tile.rows, tile.rows)
+                widened = Widened(self.widened, number - first_tile, last_tile - first_tile) if self.widened else None
                 with k.when(self._has_tiles):
-                    self.multiply(k, height, row_at, weights, self.sums, self.pitch, series, length=slab.length)
+                    self.multiply(k, height, row_at, weights, self.sums, self.pitch, series, slab.length, widened)
                 if self.one_row:
                     with k.otherwise():
                         self.one_row(k, self.left.at(batch), self.right.at([*batch, 0, start]), self.sums, count)

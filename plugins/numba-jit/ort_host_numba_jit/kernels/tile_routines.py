@@ -1,7 +1,7 @@
 """The innermost loops of all products, as routines that are compiled once and called by many kernels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
 from ort_host_numba_jit.llvm.builder import CACHE_LINE
 from ort_host_numba_jit.llvm.objects import module_of
 
+FEWEST_WIDENED_TILES = 8
 _MANY_TILES = 64  # Beside them, the rows that the last one lacks cost nothing.
 
 
@@ -38,7 +39,8 @@ class _Word(IntEnum):
     AHEAD = 8
     AHEAD_STEP = 9
     CENTRE = 10
-    ROWS = 11
+    COPY = 11
+    ROWS = 12
 
 
 class Series(NamedTuple):
@@ -49,6 +51,17 @@ class Series(NamedTuple):
     row_step: Index = 0
     """Always 0 for a `RunTile`, which measures its rows once."""
     out_step: Index = 0
+
+
+class Widened(NamedTuple):
+    """Widening weights of half precision takes turns from the multiplications.
+
+    So the first of several `tiles` leaves them in `panels` as float32, and the other whole ones read those.
+    """
+
+    panels: Pointer
+    tile: Value
+    tiles: Index
 
 
 @dataclass(frozen=True)
@@ -64,9 +77,10 @@ class _Routine:
     is_unrolled_evenly: bool
     is_contiguous: bool
     prefetches: bool
+    copies: bool = False
 
     def emit(self, k: Builder) -> None:
-        first, out, pitch, length, count, panel_step, row_step, out_step, start, step, centre = (
+        first, out, pitch, length, count, panel_step, row_step, out_step, start, step, centre, copy = (
             k.args[word] for word in range(_Word.ROWS)
         )
         sizes = [length, *(k.bases[2 * axis] for axis in range(1, self.outer_axes + 1))]
@@ -89,7 +103,8 @@ class _Routine:
                 (runs or rows_for(self.tile.dot)(k, self.tile, moved, length, prefetch)).multiply(panel, outs)
             else:
                 depth = [*outer, (self.length or length, 1 if self.is_contiguous else stride)]
-                sums = multiply_tile(k, self.tile, moved, depth, panel, prefetch)
+                widened = k.pointer_at(copy, self.tile.dtype) + number * panel_step if self.copies else None
+                sums = multiply_tile(k, self.tile, moved, depth, panel, prefetch, widened)
                 for target, vectors in zip(outs, sums, strict=True):
                     for column, vector in enumerate(vectors):
                         (target + column * vector.lanes).store(vector)
@@ -112,6 +127,7 @@ class TileProduct:
         weights: DType,
         *,
         prefetches: bool = False,
+        widens: bool = False,
     ) -> None:
         length, stride = depth[-1]
         unroll = 1 if isinstance(tile, IntegerTile) else UNROLL
@@ -121,7 +137,9 @@ class TileProduct:
         routines = {h: module_of(_Routine(tile, h, *shape, prefetches and h > 1), a.target) for h in heights}
         chosen = [min((h for h in heights if h >= lines), default=heights[-1]) for lines in range(1, tile.rows + 1)]
         self._rows, self._fetched = tile.rows, unroll * tile.width * weights.itemsize // _fetches_per_turn(tile)
-        self._routines = a.table([routines[height] for height in chosen])
+        whole = _Routine(tile, tile.rows, *shape, prefetches)
+        widening = [replace(whole, copies=True), replace(whole, weights=tile.dtype)] if widens else []
+        self._routines = a.table([*map(routines.__getitem__, chosen), *(module_of(r, a.target) for r in widening)])
         self._depth = a.table([size for axis in depth for size in axis])
         self._length = a.argument(depth[0][0])
         self._words = a.stack(np.int64, _Word.ROWS + tile.rows)
@@ -147,22 +165,27 @@ class TileProduct:
         out: Pointer,
         pitch: Index,
         series: Series = Series(),  # noqa: B008
-        *,
         length: Index | None = None,
+        widened: Widened | None = None,
     ) -> None:
         """Asks `row_at` for each of up to a tile's rows in turn. It may store sums for the whole tile.
 
         `length` cuts the first summed axis short.
         """
-        words = self._words
-        given = [panel.address(), out.address(), pitch, self._length if length is None else length, *series]
+        words, address, choice = self._words, panel.address(), height - 1
+        if widened:
+            words[_Word.COPY] = widened.panels.address()
+            pays = (k.variable(widened.tiles).value >= FEWEST_WIDENED_TILES) & (height == self._rows)
+            address = k.where(pays & (widened.tile > 0), widened.panels.address(), address)
+            choice = k.where(pays, self._rows + minimum(widened.tile, 1), choice)
+        given = [address, out.address(), pitch, self._length if length is None else length, *series]
         for position, word in enumerate(given):
             words[position] = word
         with k.loop(height) as line:
             words[_Word.ROWS + line] = row_at(line).address()
         with k.loop(height, self._rows) as line:
             words[_Word.ROWS + line] = words[_Word.ROWS]
-        k.call(self._routines[height - 1], words, self._depth)
+        k.call(self._routines[choice], words, self._depth)
 
 
 def _fetches_per_turn(tile: Tile) -> int:

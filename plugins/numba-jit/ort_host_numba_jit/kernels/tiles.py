@@ -26,14 +26,16 @@ def multiply_tile(
     depth: Depth,
     panel: Pointer,
     each_turn: Callable[[], None],
+    copy: Pointer | None = None,
 ) -> list[list[Value]]:
-    """The vectors of each of `rows` times a panel."""
+    """The vectors of each of `rows` times a panel. On the way it may `copy` the panel, as it is widened."""
     # A low tile has too few sums to keep the processor busy, so it keeps several sets of them.
     units = 4 if k.target.is_arm else 2
     ways = min(max(units * _LATENCY // (len(rows) * tile.vectors), 1), UNROLL)
     zero = k.constant(0, tile.dtype, tile.lanes)
     sums = [[[k.variable(zero) for _ in range(tile.vectors)] for _ in rows] for _ in range(ways)]
     cursor = k.variable(panel)
+    copying = k.variable(copy) if copy else None
     *outer, (length, stride) = depth
 
     def accumulate(offset: Index, steps: int, starts: Sequence[Index] = (0,)) -> None:
@@ -42,17 +44,21 @@ def multiply_tile(
                 factors = [elements(k, row + offset + start * stride, stride, steps) for row in rows]
             first = cursor.value + (start + step) * tile.width
             weights = [(first + vector * tile.lanes).load(tile.lanes) for vector in range(tile.vectors)]
+            if copying:
+                for vector, weight in enumerate(weights):
+                    (copying.value + ((start + step) * tile.width + vector * tile.lanes)).store(weight)
             for factor, totals in zip(map(next, factors), sums[turn % ways], strict=True):
                 for total, weight in zip(totals, weights, strict=True):
                     total.value = k.fma(factor, weight, total.value)
             k.settle([total.value for totals in sums[turn % ways] for total in totals])
-        cursor.value += steps * tile.width
+        for pointer in filter(None, [cursor, copying]):
+            pointer.value += steps * tile.width
 
     with ExitStack() as loops:
         base = sum(loops.enter_context(k.loop(size)) * step for size, step in outer)
         rest = 0 if is_multiple(length, UNROLL) else length & (UNROLL - 1)
         # One row waits for memory, which delivers faster when it is read in two places at once.
-        streams = 2 if len(rows) == 1 else 1
+        streams = 2 if len(rows) == 1 and not copy else 1
         part = (length - rest) // streams
         with k.loop(0, part, UNROLL // streams) as position:
             each_turn()

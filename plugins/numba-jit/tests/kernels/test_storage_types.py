@@ -44,6 +44,9 @@ def test_every_number_widens_exactly_and_narrows_to_the_nearest(dtype, target):
     ("layer", "x", "w"),
     [
         (node("MatMul", ["x", "w"], ["c"]), (2, 7, 90), (90, 75)),
+        (node("MatMul", ["x", "w"], ["c"]), (3, 333, 91), (91, 275)),
+        (node("MatMul", ["x", "w"], ["c"]), (401, 9001), (9001, 70)),
+        (node("Conv", ["x", "w"], ["c"], strides=[2, 2]), (1, 5, 70, 70), (99, 5, 3, 3)),
         (node("Gemm", ["x", "w"], ["c"], transB=1), (1, 200), (99, 200)),
         (node("Conv", ["x", "w"], ["c"], strides=[2, 2]), (1, 24, 9, 9), (33, 24, 3, 3)),
         (node("Conv", ["x", "w"], ["c"], pads=[1] * 4), (1, 32, 20, 20), (32, 32, 3, 3)),
