@@ -42,9 +42,9 @@ from ort_host_numba_jit.runtime.abi import (
     Status,
 )
 
-# A ticket holds the number of unclaimed tasks and, above that, how many threads take part in the step.
-_THREADS_SHIFT = 48
-_UNCLAIMED = (1 << _THREADS_SHIFT) - 1
+# From its lowest bits, a ticket counts the unclaimed tasks, those that others took, and the step's threads.
+_TAKEN_SHIFT, _THREADS_SHIFT = 24, 48
+_UNCLAIMED = (1 << _TAKEN_SHIFT) - 1
 
 LEAVE = -2
 """The status that ends a loop. The run goes on."""
@@ -199,7 +199,10 @@ class _Board:
         return self.words + (SHARES + thread * LINE_WORDS)
 
     def work(self, thread: Value, threads: Value) -> Value:
-        """Do a thread's own share and then what is left of the others. Gives the number of tasks claimed."""
+        """Do a thread's own share and then what is left of the others. Gives the number of tasks claimed.
+
+        It takes others' tasks from the end, so that each thread's data stay in one piece, and mostly in its own cache.
+        """
         k = self.k
         claimed = k.variable(0)
         with k.loop(thread, thread + threads) as owner:
@@ -207,8 +210,10 @@ class _Board:
             tickets = Atomic(share + Share.TICKET)
             ticket = k.variable(tickets.load())
             with k.loop_while(lambda: _admits(ticket.value, thread)):
-                with k.when(tickets.replace(ticket.value, ticket.value - 1)):
-                    self._run_task(share, share[Share.END] - (ticket.value & _UNCLAIMED), thread)
+                is_own, taken = owner == thread, ticket.value >> _TAKEN_SHIFT & _UNCLAIMED
+                with k.when(tickets.replace(ticket.value, ticket.value - 1 + k.where(is_own, 0, 1 << _TAKEN_SHIFT))):
+                    last = share[Share.END] - taken - 1
+                    self._run_task(share, last - k.where(is_own, (ticket.value & _UNCLAIMED) - 1, 0), thread)
                     claimed.value += 1
                 ticket.value = tickets.load()
         return claimed.value

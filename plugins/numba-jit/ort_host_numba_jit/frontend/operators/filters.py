@@ -25,9 +25,11 @@ def by_group(image: View, groups: int) -> View:
 def patches_of(
     t: Tracer, x: View, geometry: Sequence[Window], groups: int, planar: bool = False, fill: View | float = 0
 ) -> View:
-    """What each output reads, as [group, batch, outputs..., taps..., channels]. If `planar`, `x` keeps its layout."""
+    """What each output reads, as [group, batch, outputs..., taps..., channels]. If `planar`, `x` keeps its rows."""
     margins = {axis: (maximum(w.before, 0), maximum(w.after, 0)) for axis, w in enumerate(geometry, 2)}
-    x = t.stored_as_seen(padded(t, x, margins, None if planar else channels_last(x.rank), fill))
+    # The rows of the planes take turns, so that each thread pads those that it will read.
+    order = [0, *range(2, x.rank - 1), 1, x.rank - 1] if planar else channels_last(x.rank)
+    x = t.stored_as_seen(padded(t, x, margins, order, fill))
     patches = by_group(x if planar else with_channels_last(t, x), groups)
     for axis, window in enumerate(geometry, 2):
         patches = patches.insert(patches.rank - 1, window.kernel, patches.strides[axis] * window.dilation)
