@@ -1,5 +1,6 @@
 """A run that skips the plan is like any other."""
 
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -9,6 +10,7 @@ import ort_host
 from graphs import make_model, node
 from ort_host.engine.prepared import PreparedModel
 from ort_host.errors import Fail, InvalidArgument
+from ort_host.sdk import hookimpl
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 FEED = {"x": X, "rows": np.array([1, 0])}
@@ -75,3 +77,22 @@ def test_a_new_shape_skips_the_plan_only_with_the_sizes_that_the_model_fixes():
         np.testing.assert_allclose(session.run(None, {"x": large})[0], np.tanh(large), 1e-6)
     with pytest.raises(InvalidArgument, match="has the shape"):
         session.run(None, {"x": large.reshape(-1, 5)})
+
+
+def test_a_tool_that_wraps_compiled_functions_sees_every_call_and_only_its_inputs():
+    class Doubling:
+        @hookimpl(wrapper=True)
+        def compile(self):
+            infos = yield
+            return [replace(info, compute=lambda *x, own=info.compute: [2 * y for y in own(*x)]) for info in infos]
+
+    options, bound = ort_host.SessionOptions(), np.zeros_like(X)
+    options.add_tool(Doubling())
+    session = ort_host.InferenceSession(make_model(NODES, FEED, ["negated"]), options)
+    binding = session.io_binding()
+    for name, array in FEED.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_ortvalue_output("negated", ort_host.OrtValue.ortvalue_from_numpy(bound))
+    session.run_with_iobinding(binding)
+    results = [bound, *(session.run(None, FEED)[0] for _ in range(2))]
+    np.testing.assert_array_equal(results, [2 * EXPECTED["negated"]] * 3)

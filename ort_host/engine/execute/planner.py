@@ -161,6 +161,8 @@ class Planner:
             key, runtime = (provider.type, node.name, node.outputs), self._runtime
             compute = partial(_placing_fallbacks, compute, key, runtime.fallbacks, runtime.transfers, targets)
         inputs, outputs = [*map(self._slot, node.inputs, sources)], [*map(self._output, node.outputs, targets)]
+        if provider.is_wrapped("compile"):  # A tool may have replaced `compute`, and must then see every call.
+            return Instruction(node, provider, compute, inputs, outputs, True)
         return Instruction(node, provider, compute, inputs, outputs, True, info.takes_destinations, info.repeat)
 
     def _kernel(self, node: Node, provider: ProviderHooks) -> Instruction:

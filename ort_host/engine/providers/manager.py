@@ -48,6 +48,9 @@ class ProviderHooks:
         """Whether the provider, a default or a tool plugin answers any of these hooks."""
         return any(self._caller(hook).get_hookimpls() for hook in hooks)
 
+    def is_wrapped(self, hook: str) -> bool:
+        return any(each.wrapper or each.hookwrapper for each in self._caller(hook).get_hookimpls())
+
     def call_for_list(self, hook: str, kind: builtins.type, **arguments: Any) -> Sequence[Any]:
         return self.check_list(hook, kind, self.call(hook, **arguments))
 
