@@ -28,10 +28,8 @@ class _Routine:
 
     def emit(self, k: Builder) -> None:
         row, matrix, out, *sizes = (k.args[word] for word in range(_WORDS))
-        multiply = _by_columns if self.is_transposed else _by_rows
-        multiply(
-            k, k.pointer_at(row, np.float32), k.pointer_at(matrix, self.dtype), k.pointer_at(out, np.float32), *sizes
-        )
+        pointers = map(k.pointer_at, (row, matrix, out), (np.float32, self.dtype, np.float32))
+        (_by_columns if self.is_transposed else _by_rows)(k, *pointers, *sizes)
 
 
 def _by_rows(k: Builder, row: Pointer, matrix: Pointer, out: Pointer, depth: Value, count: Value, pitch: Value) -> None:
@@ -84,9 +82,7 @@ class RowProduct:
         return repr(vars(self))
 
     def __call__(self, k: Builder, row: Pointer, matrix: Pointer, out: Pointer, count: Index) -> None:
-        words = k.stack(np.int64, _WORDS)
-        for position, word in enumerate(
-            [row.address(), matrix.address(), out.address(), self._depth, count, self._pitch]
-        ):
+        words, addresses = k.stack(np.int64, _WORDS), [pointer.address() for pointer in (row, matrix, out)]
+        for position, word in enumerate([*addresses, self._depth, count, self._pitch]):
             words[position] = word
         k.call(self._routine[0], words)
