@@ -28,8 +28,9 @@ class _Routine:
 
     def emit(self, k: Builder) -> None:
         row, matrix, out, *sizes = (k.args[word] for word in range(_WORDS))
-        pointers = map(k.pointer_at, (row, matrix, out), (np.float32, self.dtype, np.float32))
-        (_by_columns if self.is_transposed else _by_rows)(k, *pointers, *sizes)
+        multiply = _by_columns if self.is_transposed else _by_rows
+        factors, sums = (k.pointer_at(address, np.float32) for address in (row, out))
+        multiply(k, factors, k.pointer_at(matrix, self.dtype), sums, *sizes)
 
 
 def _by_rows(k: Builder, row: Pointer, matrix: Pointer, out: Pointer, depth: Value, count: Value, pitch: Value) -> None:
