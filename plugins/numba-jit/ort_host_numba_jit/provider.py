@@ -3,7 +3,6 @@ from importlib.util import find_spec
 
 from ort_host.sdk import (
     Allocator,
-    Arena,
     ComputeCapability,
     CpuAllocator,
     ExecutionProvider,
@@ -19,6 +18,7 @@ from ort_host.sdk import (
 from ort_host_numba_jit.ir.target import Target
 from ort_host_numba_jit.partition import Partition
 from ort_host_numba_jit.runtime import system
+from ort_host_numba_jit.runtime.results import RecyclingArena
 from ort_host_numba_jit.runtime.store import Store
 from ort_host_numba_jit.runtime.variant import PROVIDER
 
@@ -33,7 +33,7 @@ class NumbaJitExecutionProvider(ExecutionProvider):
     def __init__(self) -> None:
         super().__init__()
         self._target: Target | None = None
-        self.insert_allocator(Arena(CpuAllocator(MemoryInfo("NumbaJit"))))
+        self.insert_allocator(RecyclingArena(CpuAllocator(MemoryInfo("NumbaJit"))))
 
     @classmethod
     def unavailable_reason(cls) -> str | None:

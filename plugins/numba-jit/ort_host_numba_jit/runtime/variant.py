@@ -21,13 +21,14 @@ from ort_host_numba_jit.runtime.executable import CODE, WORK, Executable
 from ort_host_numba_jit.runtime.finishing import finishers
 from ort_host_numba_jit.runtime.loader import LoadedCode
 from ort_host_numba_jit.runtime.resident import resident
+from ort_host_numba_jit.runtime.results import LARGE_BYTES, RecyclingArena
 from ort_host_numba_jit.runtime.store import Store
 from ort_host_numba_jit.runtime.watching import watch
 
 PROVIDER = "NumbaJitExecutionProvider"
 
 _LONG_CYCLES = 100_000_000  # Far below a second, because kernels only guess their cycles.
-_SURELY_FITTING = 1 << 24
+_SURELY_SMALL = LARGE_BYTES // 8 - 1  # Elements, of any type.
 _NEVER_SET = np.zeros(1, np.int64)
 _NO_STOP_FLAG = _NEVER_SET.ctypes.data
 
@@ -86,12 +87,14 @@ class Variant:
         for dimensions, dtype in self._forms:
             forms.append((sizes[dimensions], dtype))
             largest += math.prod(sizes[dimensions])
-        if largest > _SURELY_FITTING:
+        if is_large := largest > _SURELY_SMALL:
             for shape, dtype in [*forms, ((scratch_bytes,), np.dtype(np.uint8))]:
                 check_fits(shape, dtype)
         outputs = forms if len(forms) == len(self._output_forms) else [*map(forms.__getitem__, self._output_forms)]
         total_bytes, is_long = scratch_bytes + threads * local_bytes, longest > _LONG_CYCLES
-        return Call(self, table, sizes[-1], threads, scratch_bytes, local_bytes, total_bytes, is_long, outputs)
+        return Call(
+            self, table, sizes[-1], threads, scratch_bytes, local_bytes, total_bytes, is_long, is_large, outputs
+        )
 
     def error(self, call: int, status: int) -> Exception:
         site = self.executable.calls[call]
@@ -118,11 +121,16 @@ class Call:
     local_bytes: int
     total_bytes: int
     is_long: bool
+    is_large: bool
+    """Whether an output may be."""
     outputs: Sequence[tuple[tuple[int, ...], DType]]
 
     def run(self, inputs: Sequence[Array], allocator: Allocator, run: Run, destinations: Destinations) -> list[Array]:
         """The inputs are contiguous."""
-        outputs = self._bound_outputs(destinations) if destinations else [*starmap(np.empty, self.outputs)]
+        empty: Callable[..., Array] = np.empty
+        if self.is_large and isinstance(allocator, RecyclingArena):
+            empty = allocator.result
+        outputs = self._bound_outputs(destinations, empty) if destinations else [*starmap(empty, self.outputs)]
         if self.is_long:
             stop_flag, block = np.zeros(1, np.int64), allocate_block(allocator, self.total_bytes)
             work = partial(self._execute, stop_flag, block, inputs, outputs, run, None)
@@ -139,9 +147,9 @@ class Call:
             finish(outputs)
         return outputs
 
-    def _bound_outputs(self, destinations: Sequence[Destination | None]) -> list[Any]:
+    def _bound_outputs(self, destinations: Sequence[Destination | None], empty: Callable[..., Array]) -> list[Any]:
         return [
-            offer.tensor if offer and offer.input in sharers and offer.tensor.shape == form[0] else np.empty(*form)
+            offer.tensor if offer and offer.input in sharers and offer.tensor.shape == form[0] else empty(*form)
             for offer, form, sharers in zip_longest(destinations, self.outputs, self.variant.sharers)
         ]
 
