@@ -9,7 +9,7 @@ from ort_host_numba_jit.ir.arithmetic import ceil_div, round_up
 from ort_host_numba_jit.ir.steps import Decode, JoinParts
 from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.cache import MISFIT, check_length
-from ort_host_numba_jit.kernels.dots import lane_sums
+from ort_host_numba_jit.kernels.dots import dot_products
 from ort_host_numba_jit.kernels.indices import maximum, minimum, share
 from ort_host_numba_jit.kernels.kernel import emits
 from ort_host_numba_jit.kernels.loops import Row, Strip, strip_mine, write_row
@@ -103,17 +103,7 @@ class DecodeKernel:
 
     def _products(self, k: Builder, query: Pointer, keys: _Head, top: Value) -> Value:
         """With as many keys as a vector has lanes."""
-        lanes = k.target.lanes
-        rows = [keys.row(top + lane) for lane in range(lanes)]
-        totals = [k.variable(k.constant(0, np.float32, lanes)) for _ in rows]
-
-        def add(strip: Strip) -> None:
-            factors = strip.load(query)
-            for row, total in zip(rows, totals, strict=True):
-                total.value = k.fma(factors, strip.load(row), total.value)
-
-        strip_mine(k, 0, self.size, add)
-        return lane_sums([total.value for total in totals])
+        return dot_products(k, query, [keys.row(top + lane) for lane in range(k.target.lanes)], self.size)
 
     def _weigh(self, k: Builder, index: Sequence[Index], first: Index, count: Index, out: Pointer) -> None:
         """Turns a query's products into weights, and starts its part of the result."""

@@ -58,10 +58,23 @@ class DotsKernel:
                     total.value = k.fma(strip.load(row + left, self.left.strides[-1]), weights, total.value)
 
             strip_mine(k, 0, self.length, accumulate)
-        return lane_sums([total.value for total in sums])
+        return _lane_sums([total.value for total in sums])
 
 
-def lane_sums(vectors: Sequence[Value]) -> Value:
+def dot_products(k: Builder, vector: Pointer, rows: Sequence[Pointer], length: Index) -> Value:
+    """Of a dense vector with as many dense rows as there are lanes."""
+    sums = [k.variable(k.constant(0, np.float32, len(rows))) for _ in rows]
+
+    def add(strip: Strip) -> None:
+        factors = strip.load(vector)
+        for row, total in zip(rows, sums, strict=True):
+            total.value = k.fma(factors, strip.load(row), total.value)
+
+    strip_mine(k, 0, length, add)
+    return _lane_sums([total.value for total in sums])
+
+
+def _lane_sums(vectors: Sequence[Value]) -> Value:
     """Of as many vectors as each has lanes."""
     even, odd = (range(start, 2 * len(vectors), 2) for start in (0, 1))
     while len(vectors) > 1:

@@ -22,9 +22,7 @@ class Entry:
     def emit(self, k: Builder) -> None:
         py = Python(k)
         *settings, local, first_call = (py.integer(py.arguments[position]) for position in range(_DRIVER_WORDS + 1))
-        words = k.stack(INT64, _DRIVER_WORDS)
-        for position, word in enumerate([k.constant(0, INT64), *settings]):
-            words[position] = word
+        words = k.words(0, *settings)
         bases = _addresses(k, py, py.arguments[_DRIVER_WORDS + 1])
         state = py.call("PyEval_SaveThread")
         rest = k.pointer_at(first_call, INT64), k.pointer_at(local, INT64)

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
-
 from ort_host.sdk import DType
 from ort_host_numba_jit.ir.arithmetic import Integer
 from ort_host_numba_jit.ir.toom_cook import ToomCook
@@ -37,9 +35,7 @@ class Transform:
     @staticmethod
     def call(k: Builder, routine: Value, patch: Pointer, length: Index, count: Index) -> None:
         """For the first `count` of each point's `length` values."""
-        words = k.stack(np.int64, 3)
-        words[0], words[1], words[2] = patch.address(), length, count
-        k.call(routine, words)
+        k.call(routine, k.words(patch.address(), length, count))
 
     def emit(self, k: Builder) -> None:
         patch, steps, count = k.pointer_at(k.args[0], self.dtype), steps_of(self.axes, k.args[1]), k.args[2]

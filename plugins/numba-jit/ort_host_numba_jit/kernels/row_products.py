@@ -9,7 +9,7 @@ from ort_host.sdk import DType
 from ort_host_numba_jit.ir.arithmetic import is_fixed
 from ort_host_numba_jit.ir.steps import Product
 from ort_host_numba_jit.kernels.arguments import Arguments
-from ort_host_numba_jit.kernels.dots import lane_sums
+from ort_host_numba_jit.kernels.dots import dot_products
 from ort_host_numba_jit.kernels.indices import minimum
 from ort_host_numba_jit.kernels.loops import Strip, strip_mine
 from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
@@ -59,15 +59,7 @@ def _by_columns(
     lanes = k.target.lanes
     with k.loop(0, count, lanes) as first:
         columns = [matrix + minimum(first + lane, count - 1) * pitch for lane in range(lanes)]
-        sums = [k.variable(k.constant(0, np.float32, lanes)) for _ in columns]
-
-        def add(strip: Strip) -> None:
-            factors = strip.load(row)
-            for column, total in zip(columns, sums, strict=True):
-                total.value = k.fma(factors, strip.load(column), total.value)
-
-        strip_mine(k, 0, depth, add)
-        (out + first).store(lane_sums([total.value for total in sums]))
+        (out + first).store(dot_products(k, row, columns, depth))
 
 
 class RowProduct:
@@ -83,7 +75,5 @@ class RowProduct:
         return repr(vars(self))
 
     def __call__(self, k: Builder, row: Pointer, matrix: Pointer, out: Pointer, count: Index) -> None:
-        words, addresses = k.stack(np.int64, _WORDS), [pointer.address() for pointer in (row, matrix, out)]
-        for position, word in enumerate([*addresses, self._depth, count, self._pitch]):
-            words[position] = word
-        k.call(self._routine[0], words)
+        addresses = [pointer.address() for pointer in (row, matrix, out)]
+        k.call(self._routine[0], k.words(*addresses, self._depth, count, self._pitch))

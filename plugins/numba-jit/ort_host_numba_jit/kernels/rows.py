@@ -130,15 +130,11 @@ def exponentiate(
 
 def _log_of_sum(k: Builder, length: Index, shifted: Reader) -> Value:
     """log(sum(exp(x))) of a row whose maximum is 0. That term is kept apart, since 1 + tiny would round to 1."""
-    peaks = k.variable(k.constant(0, np.int32, k.target.lanes))
-
-    def weigh(strip: Strip) -> Value:
-        value = shifted(strip)
-        peaks.value += strip.only((value == 0).astype(np.int32), 0)
-        return k.where(value == 0, 0, vector_math.exp_of_negative(k, value))
-
-    others = _sum(k, length, weigh)
-    return k.intrinsic("log1pf", np.float32, 1, others + (peaks.value.astype(np.float32).sum() - 1))
+    peaks = _sum(k, length, lambda strip: (shifted(strip) == 0).astype(np.float32))
+    others = _sum(
+        k, length, lambda strip: k.where(shifted(strip) == 0, 0, vector_math.exp_of_negative(k, shifted(strip)))
+    )
+    return k.intrinsic("log1pf", np.float32, 1, others + (peaks - 1))
 
 
 def _sum(k: Builder, length: Index, read: Reader) -> Value:

@@ -83,6 +83,13 @@ class Builder(ControlFlow):
         allocation = f"alloca [{count * element.itemsize} x i8], align {CACHE_LINE}"
         return Pointer(self.function, self.function.compute(allocation, in_prologue=True), element)
 
+    def words(self, *words: Index) -> Pointer:
+        """These int64 words on the stack, as the `args` of a call."""
+        memory = self.stack(INT64, len(words))
+        for position, word in enumerate(words):
+            memory[position] = word
+        return memory
+
     def pointer_at(self, address: Value, dtype: DTypeLike) -> Pointer:
         """The pointer that an int64 address stands for."""
         return Pointer(self.function, self.function.compute(f"inttoptr {address} to ptr"), np.dtype(dtype))

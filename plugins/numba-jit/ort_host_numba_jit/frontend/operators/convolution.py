@@ -26,9 +26,7 @@ from ort_host_numba_jit.frontend.operators.short_convolutions import cheapest_tr
 from ort_host_numba_jit.frontend.rules import FLOAT32, MICROSOFT, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed
-from ort_host_numba_jit.ir.formulas import Result
 from ort_host_numba_jit.ir.sizes import Dim
-from ort_host_numba_jit.ir.steps import Stencil
 from ort_host_numba_jit.ir.views import View, constant_view
 from ort_host_numba_jit.runtime.variant import Unsupported
 
@@ -49,7 +47,8 @@ def conv(t: Tracer, x: View, w: View, bias: View | None = None, *, group: int = 
             geometry = tuple(replace(window, before=0, after=0) for window in geometry)
         y = slide(t, x, geometry, contiguous(t, w.select(1, 0).move_to_end([0])))
     elif maps == depth * group > depth and t.target.lanes % (2 * depth) == 0 and _is_finite(t, w):
-        y = _convolve_small_groups(t, x, w, geometry)
+        # Several groups share a vector, of which a product would fill only a part.
+        y = slide(t, x, geometry, t.weights.derived(w, _by_turns), turns=depth)
     elif group == 1 and (axes := cheapest_transforms(t, x, w, geometry)):
         y = convolve_transformed(t, x, w, geometry, axes)
     else:
@@ -97,14 +96,6 @@ def _convolve(t: Tracer, x: View, w: View, geometry: Sequence[Window], groups: i
     if planar:
         patches = patches.move_to_end(range(x.rank, patches.rank - 1))
     apply_filters(t, by_group(y, groups), patches, filters.move_to_end([1] if planar else [2, 1]), 1)
-    return y
-
-
-def _convolve_small_groups(t: Tracer, x: View, w: View, geometry: Sequence[Window]) -> View:
-    """Several groups share a vector, of which a product would fill only a part."""
-    y = empty_image(t, x, x.shape[1], [window.output for window in geometry])
-    source, weights = with_channels_last(t, x).move_to_end([1]), t.weights.derived(w, _by_turns)
-    t.add(Stencil(Result(y.move_to_end([1])), source, tuple(geometry), weights, turns=int(w.shape[1])))
     return y
 
 

@@ -29,7 +29,9 @@ _MOST_INDEXED_TAPS = 64
 _ROW_BY_ROW_FROM = 1 << 17  # A large image is first pooled along its rows, which threads can share.
 
 
-def slide(t: Tracer, x: View, geometry: Sequence[Window], weights: View | None = None, operation: str = "add") -> View:
+def slide(
+    t: Tracer, x: View, geometry: Sequence[Window], weights: View | None = None, operation: str = "add", turns: int = 1
+) -> View:
     """Combines each window of each channel, as `Stencil` describes."""
     neutral = identity_of(operation, x.dtype)
     extents = [window.output * window.stride + window.kernel * window.dilation for window in geometry]
@@ -45,7 +47,7 @@ def slide(t: Tracer, x: View, geometry: Sequence[Window], weights: View | None =
         return x
     out = empty_image(t, x, x.shape[1], [window.output for window in geometry])
     source = with_channels_last(t, x).move_to_end([1])
-    t.add(Stencil(Result(out.move_to_end([1])), source, tuple(geometry), weights, operation, neutral))
+    t.add(Stencil(Result(out.move_to_end([1])), source, tuple(geometry), weights, operation, neutral, turns))
     return out
 
 
