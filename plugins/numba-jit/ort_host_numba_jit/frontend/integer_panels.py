@@ -37,15 +37,23 @@ def study(
 
 
 def fastest_dot(target: Target, weights: Array) -> Dot:
-    """Their first axis is the depth."""
+    """For weights whose first axis is the depth."""
+    dot = exact_dot(target)
+    if not isinstance(dot, WordPairDot):
+        return dot
+    saturates = np.abs(np.add(weights[:-1:2], weights[1::2], dtype=np.int16)).max(initial=0) > _MOST_PAIR
+    return dot if saturates else BytePairDot(np.dtype(np.uint8))
+
+
+def exact_dot(target: Target) -> Dot:
+    """For any weights."""
     if target.is_arm and target.has("dotprod") and target.lanes == 4:
         return NeonDot(np.dtype(np.int8))
     if not target.has({4: "ssse3", 8: "avx2", 16: "avx512bw"}[target.lanes]):
         return Dot(np.dtype(np.int16))
     if target.has("avx512vnni") or (target.has("avxvnni") and target.lanes < 16):
         return VnniDot(np.dtype(np.uint8))
-    saturates = np.abs(np.add(weights[:-1:2], weights[1::2], dtype=np.int16)).max(initial=0) > _MOST_PAIR
-    return WordPairDot(np.dtype(np.int16)) if saturates else BytePairDot(np.dtype(np.uint8))
+    return WordPairDot(np.dtype(np.int16))
 
 
 def _cost(tile: IntegerTile, matrix: Array) -> float:

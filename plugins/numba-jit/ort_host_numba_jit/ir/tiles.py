@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from ort_host.sdk import DType
 from ort_host_numba_jit.ir.arithmetic import Integer, ceil_div, is_fixed, round_up
 from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.target import Target
+
+_Depth = TypeVar("_Depth", int, Dim)
 
 _MOST_ROWS = 8  # Each row takes an address register.
 
@@ -43,6 +45,11 @@ class Tile:
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
+
+    @property
+    def panel_dtype(self) -> DType:
+        """That of panels which are packed while the model runs."""
+        return self.dtype
 
 
 @dataclass(frozen=True)
@@ -99,13 +106,17 @@ class IntegerTile(Tile):
     shift: int
 
     @classmethod
-    def of(cls, dot: Dot, shift: int, columns: int, target: Target) -> Self:
+    def of(cls, dot: Dot, shift: int, columns: Dim, target: Target) -> Self:
         tile = Tile.for_columns(columns, target)
         rows = round_up(tile.rows, 2) if isinstance(dot, MatrixDot) else tile.rows
         rows = ceil_div(rows, 2) if type(dot) is Dot else rows  # Its products need registers of their own.
         return cls(rows, tile.vectors, tile.lanes, dot, shift)
 
-    def groups(self, depth: int) -> int:
+    @property
+    def panel_dtype(self) -> DType:
+        return np.dtype(f"i{self.dot.group}")
+
+    def groups(self, depth: _Depth) -> _Depth:
         """Zeros fill up the depth."""
         return ceil_div(depth, self.dot.group)
 
@@ -130,8 +141,8 @@ class RunTile(IntegerTile):
 
     is_centred: bool
 
-    def groups(self, depth: int) -> int:
-        return max(super().groups(depth), self.RUN)
+    def groups(self, depth: _Depth) -> _Depth:
+        return max(super().groups(int(depth)), self.RUN)
 
     def limits_row(self, groups: int | Integer) -> int | Integer:
         return groups + 1 + ceil_div(groups, self.RUN) if self.is_centred else groups

@@ -6,23 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ort_host.sdk import DType
 from ort_host_numba_jit.ir import sizes
 from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed, product, round_up
-from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.steps import Product
 from ort_host_numba_jit.ir.tiles import IntegerTile
 from ort_host_numba_jit.ir.types import HALVES
-from ort_host_numba_jit.ir.views import View
 from ort_host_numba_jit.kernels.arguments import Arguments
-from ort_host_numba_jit.kernels.indices import IndexCounter, minimum, offset_of, share
+from ort_host_numba_jit.kernels.code_packing import RowCopier, can_read, pack_code_panels
+from ort_host_numba_jit.kernels.indices import IndexCounter, minimum, share
 from ort_host_numba_jit.kernels.kernel import emits
 from ort_host_numba_jit.kernels.loops import Strip, write_row
 from ort_host_numba_jit.kernels.row_products import RowProduct
 from ort_host_numba_jit.kernels.tile_routines import FEWEST_WIDENED_TILES, Series, TileProduct, Widened
 from ort_host_numba_jit.kernels.tiles import UNROLL, pack_panels
 from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
-from ort_host_numba_jit.llvm.builder import CACHE_LINE
 
 
 @emits(Product)
@@ -35,9 +32,9 @@ class ProductKernel:
         depth = list(zip(step.left.shape[kept:], step.left.strides[kept:], strict=True))
         self.copier = None
         if isinstance(tile, IntegerTile):
-            self.copier = None if _can_read(tile, step.left, kept) else _RowCopier(tile, step.left.dtype, depth, a)
-            depth = [(tile.groups(int(product(step.left.shape[kept:]))), 1)]
-        weights = step.right.buffer.dtype if step.is_packed else tile.dtype
+            self.copier = None if can_read(tile, step.left, kept) else RowCopier(tile, step.left.dtype, depth, a)
+            depth = [(tile.groups(product(step.left.shape[kept:])), 1)]
+        weights = step.right.buffer.dtype if step.is_packed else tile.panel_dtype
         widens = weights in HALVES and not (is_fixed(rows) and rows < FEWEST_WIDENED_TILES * tile.rows)
         self.tile = tile
         self.multiply = TileProduct(a, tile, rows, depth, weights, prefetches=step.is_packed, widens=widens)
@@ -45,12 +42,13 @@ class ProductKernel:
         self.left = a.tensor(step.left.transpose(range(kept)).insert(kept))
         self.centre = a.tensor(step.centre.insert(0)) if step.centre else None
         self.rows, self.columns = a.sizes(step.rows), a.row_length(step.result.out.shape[-1])
-        self.panel_rows = a.argument(step.depth) if step.is_packed else a.row_length(step.depth)
+        self.panel_rows = a.argument(step.depth)
         self.pitch = step.most_panels_per_block * tile.width
         self.sums = a.local(tile.dtype, tile.rows * self.pitch)
         self.slabs = _Slabs(step, a) if step.slabs > 1 else None
         block = ceil_div(step.panels, step.blocks) * step.depth * tile.width
-        self.spare = None if step.is_packed else a.local(tile.dtype, block)
+        self.spare = None if step.is_packed else a.local(weights, block)
+        self.depth = 0 if step.is_packed else a.row_length(step.right.shape[-2])
         self.widened = a.local(tile.dtype, block) if widens else None
         self.one_row = RowProduct(step, a) if step.may_be_one_row else None
 
@@ -111,9 +109,12 @@ class ProductKernel:
         """Where a block's panels are."""
         if self.spare is None:
             return self.right.at([*batch, first])
+        matrix, shape = self.right.below(batch), (self.depth, self.columns)
         with k.when(self._has_tiles):
-            shape = self.panel_rows, self.columns
-            pack_panels(k, self.tile, self.right.below(batch), shape, [first, last], self.spare)
+            if isinstance(self.tile, IntegerTile):
+                pack_code_panels(k, self.tile, matrix, shape, [first, last], self.spare)
+            else:
+                pack_panels(k, self.tile, matrix, shape, [first, last], self.spare)
         return self.spare
 
 
@@ -157,46 +158,3 @@ class _Slabs:
             with k.when(slab.first_row != 0):
                 row.store(row.load(width) + kept.load(width))
             kept.store(row.load(width))
-
-
-def _can_read(tile: IntegerTile, left: View, kept: int) -> bool:
-    """Whether the tile can take the codes where they lie."""
-    is_whole = left.rank == kept + 1 and left.shape[-1] == tile.groups(int(left.shape[-1])) * tile.dot.group
-    return is_whole and is_fixed(left.strides[-1], 1) and left.dtype == tile.dot.codes
-
-
-class _RowCopier:
-    """Gathers the codes of a row, such as a convolution's window, in the type that the tile takes."""
-
-    def __init__(self, tile: IntegerTile, dtype: DType, depth: Sequence[tuple[Dim, Dim]], a: Arguments) -> None:
-        *outer, (length, stride) = depth
-        self.outer = [a.size(size) for size, _ in outer], [a.size(step) for _, step in outer]
-        self.stride, self.offset = a.compiled_in(stride), tile.dot.offset_of(dtype)
-        widest = tile.lanes * tile.dot.group if is_fixed(stride, 1) else 1
-        self.lanes = min(widest, 1 << int(length).bit_length() - 1)
-        self.length = int(length) if length <= 2 * self.lanes else a.argument(length)
-        pitch = round_up(tile.groups(int(product(size for size, _ in depth))) * tile.dot.group, CACHE_LINE) + CACHE_LINE
-        self.pitch, self.rows = a.argument(pitch), a.local(tile.dot.codes, tile.rows * pitch)
-
-    def __repr__(self) -> str:
-        return repr(vars(self))
-
-    def copy(self, k: Builder, row: Pointer, line: Value) -> Pointer:
-        """The last vector of a run overlaps the one before it."""
-        start, (shape, strides) = self.rows + line * self.pitch, self.outer
-        out = k.variable(start)
-
-        def move(source: Pointer, place: Index) -> None:
-            codes = (source + place * self.stride).load(self.lanes).astype(self.rows.dtype)
-            (out.value + place).store(codes ^ np.array(self.offset).astype(codes.dtype)[()])
-
-        with k.loops(shape) as index:
-            source, last = row + offset_of(index, strides), self.length - self.lanes
-            if is_fixed(last):
-                move(source, 0)
-            else:
-                with k.loop(0, last, self.lanes) as place:
-                    move(source, place)
-            move(source, last)
-            out.value += self.length
-        return start

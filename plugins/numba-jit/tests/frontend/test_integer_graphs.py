@@ -187,6 +187,24 @@ def test_a_qdq_gemm_and_a_transposed_convolution_multiply_codes():
     assert {isinstance(step.tile, IntegerTile) for step in steps if hasattr(step, "tile")} == {True}
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_the_products_of_a_qdq_attention_multiply_codes(dtype):
+    g = QdqGraph(dtype)
+    g.parameters("x", -4)
+    g.add("Transpose", [g.real("x")], "keys", like="x", perm=[0, 2, 1])
+    g.add("MatMul", [g.real("x"), g.real("keys")], "scores", 3)
+    g.add("MatMul", [g.real("scores"), g.real("x")], "y", 7)
+    steps = g.steps((3, 21, 32), (2, 70, 10))
+    assert [isinstance(step.tile, IntegerTile) for step in steps if hasattr(step, "tile")] == [True, True]
+
+
+def test_a_qdq_product_of_computed_codes_does_not_overflow():
+    nodes = [node("DequantizeLinear", [name, "s"], [f"{name}.real"]) for name in "ab"]
+    feeds = [{"a": np.full((2, n), 128, np.uint8), "b": np.full((n, 2), 128, np.uint8)} for n in (8, 2**17)]
+    nodes.append(node("MatMul", ["a.real", "b.real"], ["y"]))
+    check_nodes(nodes, *feeds, constants={"s": scale(0)}, tolerance=0)
+
+
 @pytest.mark.parametrize(("weight", "is_integer"), [(64, True), (128, False)])
 @pytest.mark.parametrize(
     ("operator", "x_shape", "w_shape"),

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from graphs import make_model, node
-from jit import HOST, OTHER_WIDTHS, check_nodes, jit_session, launches, lowered_steps, needs_plain_avx2
+from jit import HOST, OTHER_WIDTHS, check_nodes, guard_bytes, jit_session, launches, lowered_steps, needs_plain_avx2
 from ort_host_numba_jit.frontend import integer_panels
 from ort_host_numba_jit.ir.target import AVX2, AVX512, NEON, SSE
 from ort_host_numba_jit.ir.tiles import BytePairDot, Dot, RunTile, WordPairDot
@@ -163,11 +163,54 @@ def test_other_processors_get_their_own_instruction(target, instruction):
     assert instruction in "".join(listings)
 
 
-@pytest.mark.parametrize(("depth", "zero_shape"), [(7, ()), (258, (9,)), (259, (2, 1, 9)), (700, ())])
-def test_a_product_of_two_computed_tensors_of_codes_is_exact(depth, zero_shape):
-    feeds = {"a": codes(np.uint8, 2, 5, depth), "b": codes(np.int8, 2, depth, 9), "bz": codes(np.int8, *zero_shape)}
-    feeds["a"][0], feeds["b"][0], feeds["bz"].flat[0] = 255, -128, 127
-    check_nodes([node("MatMulInteger", ["a", "b", "", "bz"], ["y"])], feeds)
+def check_computed_product(a_type, b_type, is_transposed, zero_shapes, target, shapes):
+    """Against int64. Gives the steps of each program that was lowered."""
+    nodes = [node("Transpose", ["b"], ["right"], perm=[0, 2, 1] if is_transposed else [0, 1, 2])]
+    nodes.append(node("MatMulInteger", ["a", "right", "az", "bz"], ["y"]))
+    with guard_bytes(), lowered_steps() as programs:
+        session = None
+        for rows, depth, columns in shapes:
+            a, b = codes(a_type, 2, rows, depth), codes(b_type, 2, depth, columns)
+            a[0, :1], b[0, :, :1] = np.iinfo(a_type).max, np.iinfo(b_type).min
+            az, bz = map(codes, (a_type, b_type)) if zero_shapes == "tensor" else (a[..., -1:], b[:, -1:])
+            feeds = {"a": a, "b": b.swapaxes(1, 2) if is_transposed else b, "az": az, "bz": bz}
+            session = session or jit_session(make_model(nodes, feeds, dynamic=len(shapes) > 1), target)
+            [y] = session.run(None, feeds)
+            assert y.dtype == np.int32
+            np.testing.assert_array_equal(y, (a.astype(np.int64) - az) @ (b.astype(np.int64) - bz))
+    return programs
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(
+    ("a_type", "b_type", "zero_shapes", "target"),
+    [
+        (np.uint8, np.uint8, "tensor", HOST),
+        (np.int8, np.int8, "line", HOST),
+        (np.uint8, np.int8, "tensor", NARROW),
+        (np.int8, np.uint8, "tensor", WIDE),
+        (np.uint8, np.uint8, "line", replace(HOST, features=HOST.features.replace("vnni", ""), cpu="generic")),
+    ],
+)
+def test_two_computed_tensors_of_codes_are_multiplied_in_integers(a_type, b_type, is_transposed, zero_shapes, target):
+    shapes = [(9, 70, 67), (5, 7, 9), (13, 257, 3), (3, 2, 450), (40, 129, 33), (2, 701, 2)]
+    [steps] = check_computed_product(a_type, b_type, is_transposed, zero_shapes, target, shapes)
+    assert {view.dtype.kind for step in steps for view in step.writes} <= set("iu")
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("shape", [(1, 64, 64), (7, 1, 1), (1, 1, 5), (3, 0, 4), (0, 3, 4), (6, 67, 20)])
+def test_computed_codes_of_a_fixed_shape_are_multiplied_exactly(shape, is_transposed):
+    check_computed_product(np.uint8, np.uint8, is_transposed, "tensor", HOST, [shape])
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape"), [((9,), (9,)), ((9,), (2, 9, 5)), ((2, 3, 9), (9,)), ((2, 1, 3, 9), (4, 9, 5))]
+)
+def test_computed_codes_may_be_vectors_or_broadcast(a_shape, b_shape):
+    feeds = {"a": codes(np.uint8, *a_shape), "b": codes(np.int8, *b_shape)}
+    constants = {"az": np.uint8(3), "bz": np.int8(-7)}
+    check_nodes([node("MatMulInteger", ["a", "b", "az", "bz"], ["y"])], feeds, constants=constants)
 
 
 def test_zero_points_may_differ_by_row():

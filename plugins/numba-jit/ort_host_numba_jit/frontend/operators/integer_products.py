@@ -1,4 +1,4 @@
-"""Exact products of 8-bit codes with constant 8-bit weights."""
+"""Exact products of 8-bit codes, with constant 8-bit weights or with other codes."""
 
 from collections.abc import Sequence
 
@@ -6,14 +6,15 @@ import numpy as np
 
 from ort_host.sdk import Array
 from ort_host_numba_jit.frontend.codes import Quantized, QuantizedWeights
-from ort_host_numba_jit.frontend.integer_panels import IntegerPanels, study
+from ort_host_numba_jit.frontend.integer_panels import IntegerPanels, exact_dot, study
 from ort_host_numba_jit.frontend.operators.reductions import total
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.arithmetic import is_fixed
 from ort_host_numba_jit.ir.formulas import Result
+from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.steps import Product
-from ort_host_numba_jit.ir.tiles import RunTile
-from ort_host_numba_jit.ir.views import View, constant_view
+from ort_host_numba_jit.ir.tiles import IntegerTile, RunTile
+from ort_host_numba_jit.ir.views import View, broadcast_shape, constant_view
 
 _NEAR_THE_LOWEST = 16
 _SAFE_SCALES = (2.0**-120, 2.0**90)
@@ -59,6 +60,41 @@ def multiply_codes(
         row_sums = t.apply("subtract", row_sums, t.apply("multiply", left_zero, int(weights.size) // column_sums.size))
         y = t.apply("subtract", y, t.apply("multiply", row_sums, by_column(zeros.astype(np.int32) - tile.shift)))
     return y
+
+
+def multiply_computed_codes(t: Tracer, a: View, a_zero: View, b: View, b_zero: View) -> View:
+    """The same for two stacks of matrices that are both computed. Their zero points broadcast against the result."""
+    batch, depth = broadcast_shape([a.shape[:-2], b.shape[:-2]]), a.shape[-1]
+    out = t.empty(np.int32, [*batch, a.shape[-2], b.shape[-1]])
+    if depth == 0:
+        return t.assign(out, 0)
+    b = b if any(is_fixed(stride, 1) for stride in b.strides[-2:]) else t.copy(b)
+    tile = IntegerTile.of(exact_dot(t.target), 128 * (b.dtype == np.uint8), b.shape[-1], t.target)
+    batch_axes = 0 if b.rank == 2 else len(batch)
+    left, right = a.broadcast([*batch, *a.shape[-2:]]), b.broadcast([*batch[:batch_axes], *b.shape[-2:]])
+    t.add(Product(Result(out), left, right, tile, False, batch_axes))
+    # The kernel sees (a + offset) * (b - shift), where (a - a_zero) * (b - b_zero) is wanted.
+    a_zero, b_zero, shift = *(t.cast_constant(zero, np.int32) for zero in (a_zero, b_zero)), _int32(tile.shift)
+    for zero, moved, other, axis, origin in (
+        (a_zero, -tile.dot.offset_of(a.dtype), b, b.rank - 2, shift),
+        (b_zero, tile.shift, a, a.rank - 1, a_zero),
+    ):
+        if (known := t.scalar(zero)) != moved:
+            excess = t.apply("subtract", zero, moved) if known is None else _int32(known - moved)
+            sums = t.apply("subtract", total(t, t.cast(other, np.int32), [axis]), t.apply("multiply", origin, depth))
+            out = t.apply("subtract", out, t.apply("multiply", sums, excess))
+    return out
+
+
+def _int32(number: int) -> View:
+    return constant_view(np.array(number, np.int32))
+
+
+def joint_scale(x: Quantized | None, y: Quantized | None, depth: Dim) -> float | None:
+    """As `joint_scales`, for two tensors that are both computed."""
+    if x is None or y is None or 255 * depth > _MOST_WEIGHT_PER_SUM:
+        return None
+    return x.scale * y.scale if _SAFE_SCALES[0] < x.scale * y.scale < _SAFE_SCALES[1] else None
 
 
 def joint_scales(t: Tracer, x: Quantized | None, weights: QuantizedWeights | None, axis: int) -> Array | None:

@@ -1,11 +1,18 @@
 """MatMul and Gemm."""
 
+from collections.abc import Callable
 from functools import partial, reduce
 
 import numpy as np
 
 from ort_host.sdk import Fail
-from ort_host_numba_jit.frontend.operators.integer_products import joint_scales, multiply_codes, zero_of
+from ort_host_numba_jit.frontend.operators.integer_products import (
+    joint_scale,
+    joint_scales,
+    multiply_codes,
+    multiply_computed_codes,
+    zero_of,
+)
 from ort_host_numba_jit.frontend.operators.reductions import total
 from ort_host_numba_jit.frontend.panels import Panels
 from ort_host_numba_jit.frontend.rules import FLOATS, lowers
@@ -24,17 +31,28 @@ _MANY_ROWS = 256
 
 @lowers("MatMul", dtypes=FLOATS)
 def matmul(t: Tracer, a: View, b: View) -> View:
+    return as_matrices(partial(_multiply_matrices, t), a, b)
+
+
+def as_matrices(multiply: Callable[[View, View], View], a: View, b: View) -> View:
+    """MatMul's rules for shapes: a vector on the left is a row, and one on the right a column."""
     if not (a.rank and b.rank) or a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
         raise Fail(f"cannot multiply the shapes {list(a.shape)} and {list(b.shape)}")
     if b.rank == 1:
-        return matmul(t, a, b.insert(1)).select(a.rank - 1, 0)
-    if a.rank == 1:
-        return matmul(t, a.insert(0), b).select(b.rank - 2, 0)
+        return as_matrices(multiply, a, b.insert(1)).select(a.rank - 1, 0)
+    return multiply(a.insert(0), b).select(b.rank - 2, 0) if a.rank == 1 else multiply(a, b)
+
+
+def _multiply_matrices(t: Tracer, a: View, b: View) -> View:
     quantized, weights = t.codes.quantized(a), t.codes.weights(b, 1) if b.rank == 2 and b.size != 0 else None
     if quantized and weights and (scales := joint_scales(t, quantized, weights, 1)) is not None:
         out, rows = t.empty(np.int32, [*a.shape[:-1], b.shape[1]]), quantized.codes.slice(a.rank - 1, 0, b.shape[0])
         sums = multiply_codes(t, out, rows, zero_of(quantized), weights.codes, weights.zero_points)
         return t.apply("multiply", t.cast(sums, np.float32), constant_view(scales))
+    other = t.codes.quantized(b)
+    if quantized and other and (scale := joint_scale(quantized, other, a.shape[-1])):
+        sums = multiply_computed_codes(t, quantized.codes, zero_of(quantized), other.codes, zero_of(other))
+        return t.apply("multiply", t.cast(sums, np.float32), scale)
     a = t.stored_as_seen(a)  # A tile reads it element by element.
     batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
     a, columns = a.broadcast([*batch, *a.shape[-2:]]), b.shape[-1]

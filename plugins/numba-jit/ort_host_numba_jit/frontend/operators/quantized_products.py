@@ -6,17 +6,13 @@ from ort_host.sdk import Array, GraphViewer, InvalidArgument, Node, ValueType
 from ort_host_numba_jit.frontend.operators.convolution import operands_of_conv
 from ort_host_numba_jit.frontend.operators.images import per_channel
 from ort_host_numba_jit.frontend.operators.integer_convolution import convolve_codes
-from ort_host_numba_jit.frontend.operators.integer_products import multiply_codes
-from ort_host_numba_jit.frontend.operators.products import matmul
+from ort_host_numba_jit.frontend.operators.integer_products import multiply_codes, multiply_computed_codes
+from ort_host_numba_jit.frontend.operators.products import as_matrices
 from ort_host_numba_jit.frontend.operators.quantization import dynamic_quantize_linear, encode, per_tensor
 from ort_host_numba_jit.frontend.rules import FLOAT32, MICROSOFT, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer
-from ort_host_numba_jit.ir.arithmetic import ceil_div
-from ort_host_numba_jit.ir.sizes import minimum
 from ort_host_numba_jit.ir.types import BYTES
 from ort_host_numba_jit.ir.views import View, constant_view
-
-_EXACT_DEPTH = 2**24 // 255**2
 
 
 def _second_operand(node: Node, graph: GraphViewer) -> ValueType:
@@ -44,13 +40,9 @@ def _takes_codes(node: Node, graph: GraphViewer) -> str | None:
 
 @lowers("MatMulInteger", since=10, dtypes=BYTES, check=_takes_codes)
 def matmul_integer(t: Tracer, a: View, b: View, a_zero: View | None = None, b_zero: View | None = None) -> View:
-    return t.cast(_sums(t, a, b, a_zero, b_zero), np.int32)
-
-
-def _sums(t: Tracer, a: View, b: View, a_zero: View | None, b_zero: View | None) -> View:
-    """As int32, or as float32 if that holds them."""
     if not (b.buffer.is_constant and _zero(b_zero, b).buffer.is_constant and b.rank == 2 and b.size != 0):
-        return _multiply_activations(t, a, _per_row(t, _zero(a_zero, a), a), b, _for_columns(t, _zero(b_zero, b), b))
+        left, right = _per_row(t, _zero(a_zero, a), a), _for_columns(t, _zero(b_zero, b), b)
+        return as_matrices(lambda rows, columns: multiply_computed_codes(t, rows, left, columns, right), a, b)
     depth, columns = map(int, b.shape)
     if not a.rank or a.shape[-1] != depth:
         raise InvalidArgument(f"cannot multiply the shapes {list(a.shape)} and {list(b.shape)}")
@@ -77,7 +69,7 @@ def _for_columns(t: Tracer, parameter: View, b: View) -> View:
     """Each matrix of a batch may have its own."""
     if parameter.rank > 2 and parameter.shape[-2:] == (1, *b.shape[-1:]):
         return parameter.broadcast([*b.shape[:-2], 1, b.shape[-1]])
-    return _per_column(t, parameter, 1 if parameter.size == 1 else int(b.shape[-1]))
+    return _per_column(t, parameter, 1 if parameter.size == 1 or b.rank < 2 else int(b.shape[-1]))
 
 
 def _rescale(t: Tracer, sums: View, factor: View, bias: View | None = None) -> View:
@@ -103,24 +95,8 @@ def _scale_ratio(left: Array, right: Array, result: Array) -> Array:
 def qlinear_matmul(
     t: Tracer, a: View, a_scale: View, a_zero: View, b: View, b_scale: View, b_zero: View, y_scale: View, y_zero: View
 ) -> View:
-    sums = _sums(t, a, b, a_zero, b_zero)
+    sums = matmul_integer(t, a, b, a_zero, b_zero)
     return _requantize(t, sums, _per_row(t, a_scale, a), _for_columns(t, b_scale, b), y_scale, y_zero)
-
-
-def _multiply_activations(t: Tracer, a: View, a_zero: View, b: View, b_zero: View) -> View:
-    """In float32, over parts of the depth whose sums that holds exactly."""
-    left, right = (
-        t.apply("subtract", t.cast(x, np.float32), t.cast(zero, np.float32)) for x, zero in ((a, a_zero), (b, b_zero))
-    )
-    if not (a.rank and b.rank) or a.shape[-1] != b.shape[(axis := max(b.rank - 2, 0))] or a.shape[-1] <= _EXACT_DEPTH:
-        return matmul(t, left, right)
-    sums = None
-    for part in range(int(ceil_div(a.shape[-1], _EXACT_DEPTH))):
-        start, count = part * _EXACT_DEPTH, minimum(a.shape[-1] - part * _EXACT_DEPTH, _EXACT_DEPTH)
-        own = t.cast(matmul(t, left.slice(a.rank - 1, start, count), right.slice(axis, start, count)), np.int32)
-        sums = t.apply("add", sums, own) if sums else own
-    assert sums is not None
-    return sums
 
 
 @lowers("QGemm", domain=MICROSOFT, dtypes=BYTES, constant=[3, 5], check=_has_weights)
@@ -164,7 +140,7 @@ def matmul_integer_to_float(
     bias: View | None = None,
 ) -> View:
     scales = [t.reshape(scale, []) if scale.size == 1 else scale for scale in (a_scale, b_scale)]
-    return _rescale(t, _sums(t, a, b, a_zero, b_zero), t.apply("multiply", *scales), bias)
+    return _rescale(t, matmul_integer(t, a, b, a_zero, b_zero), t.apply("multiply", *scales), bias)
 
 
 @lowers("DynamicQuantizeMatMul", domain=MICROSOFT, dtypes=FLOAT32, constant=[1, 3], check=_has_weights)

@@ -16,7 +16,9 @@ class Product(FusingStep):
     """The result is [batch..., rows..., columns], and `left` is [batch..., rows..., depth...].
 
     `right` is [batch..., panels, depth, width] if `is_packed`, and otherwise [batch..., depth, columns].
-    With an `IntegerTile`, `left` holds 8-bit codes of either sign, which are likely to lie near `centre`.
+    With an `IntegerTile`, `left` holds 8-bit codes of either sign, which are likely to lie near `centre`. So does a
+    `right` that is not packed, of which one stride is 1.
+
     A unit is one of the `chunks` of the rows times one of the `blocks` of the panels. Where a panel is too deep for the
     cache, it is a block by itself, and all of a chunk's rows go through one of its `slabs` before the next.
     """
@@ -47,7 +49,8 @@ class Product(FusingStep):
     @property
     def depth(self) -> Dim:
         """The rows of a panel."""
-        return self.right.shape[-2]
+        rows = self.right.shape[-2]
+        return self.tile.groups(rows) if isinstance(self.tile, IntegerTile) and not self.is_packed else rows
 
     @property
     def panels(self) -> Dim:
