@@ -8,22 +8,14 @@ import numpy as np
 
 from ort_host.sdk import DType
 from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed, product, round_up
-from ort_host_numba_jit.ir.sizes import Dim, is_multiple
+from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.tiles import IntegerTile
-from ort_host_numba_jit.ir.views import View
 from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.indices import minimum, offset_of, quotient
 from ort_host_numba_jit.kernels.loops import Strip, strip_mine
 from ort_host_numba_jit.kernels.operands import Tensor
 from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
 from ort_host_numba_jit.llvm.builder import CACHE_LINE
-
-
-def can_read(tile: IntegerTile, left: View, kept: int) -> bool:
-    """Whether the tile can take the codes of each row where they lie."""
-    depth = left.shape[-1]
-    is_whole = depth == tile.groups(depth) * tile.dot.group if is_fixed(depth) else is_multiple(depth, tile.dot.group)
-    return left.rank == kept + 1 and is_whole and is_fixed(left.strides[-1], 1) and left.dtype == tile.dot.codes
 
 
 class RowCopier:

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ort_host_numba_jit.ir.tiles import BytePairDot, Dot, IntegerTile, MatrixDot, NeonDot, VnniDot, WordPairDot
+from ort_host_numba_jit.kernels.indices import offset_of
+from ort_host_numba_jit.kernels.tiles import Depth
 from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value, Variable
 
 Sums: TypeAlias = Sequence[Sequence[Variable[Value]]]
@@ -18,31 +20,43 @@ _PMADDWD = {4: "llvm.x86.sse2.pmadd.wd", 8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.
 _PMADDUBSW = {4: "llvm.x86.ssse3.pmadd.ub.sw.128", 8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
 
 
+def multiply_code_tile(
+    k: Builder, tile: IntegerTile, rows: Sequence[Pointer], depth: Depth, panel: Pointer, each_turn: Callable[[], None]
+) -> list[list[Value]]:
+    """As `multiply_tile`. The last axis of `depth` counts contiguous groups, and the others' strides count codes."""
+    *outer, (groups, _) = depth
+    kind = {NeonDot: NeonRows, MatrixDot: MatrixRows}.get(type(tile.dot), IntegerRows)
+    whole = kind(k, tile, rows, groups, each_turn)
+    sums, cursor = whole.zeros(), k.variable(panel)
+    with k.loops([size for size, _ in outer]) as index:
+        offset = offset_of(index, [stride for _, stride in outer])
+        moved = [(row.cast(tile.dot.codes) + offset).cast(tile.dtype) for row in rows]
+        kind(k, tile, moved, groups, each_turn).add_groups(sums, cursor.value, 0, groups, partial(add_dot, tile.dot))
+        cursor.value += groups * tile.width
+    return whole.vectors(sums)
+
+
 class IntegerRows:
-    """Some contiguous rows of codes, which are multiplied by one panel after another."""
+    """Some contiguous rows of codes, as int32."""
 
     def __init__(
-        self, k: Builder, tile: IntegerTile, rows: Sequence[Pointer], groups: Value, each_turn: Callable[[], None]
+        self, k: Builder, tile: IntegerTile, rows: Sequence[Pointer], groups: Index, each_turn: Callable[[], None]
     ) -> None:
         self.k, self.tile, self.rows, self.groups, self.each_turn = k, tile, rows, groups, each_turn
-
-    def multiply(self, panel: Pointer, outs: Sequence[Pointer]) -> None:
-        """Stores the sums of each row."""
-        sums = self.sums([self.k.constant(0, self.tile.dtype, self.tile.lanes)] * self.tile.vectors)
-        self.add_groups(sums, panel, 0, self.groups, partial(add_dot, self.tile.dot))
-        self.store(outs, sums)
 
     def sums(self, starts: Sequence[Value]) -> Sums:
         return [[self.k.variable(start) for start in starts] for _ in self.rows]
 
+    def zeros(self) -> Sums:
+        return self.sums([self.k.constant(0, self.tile.dtype, self.tile.lanes)] * self.tile.vectors)
+
+    def vectors(self, sums: Sums) -> list[list[Value]]:
+        """Those of each row."""
+        return [[total.value for total in totals] for totals in sums]
+
     def load(self, row: Pointer, dtype: DTypeLike) -> list[Value]:
         lanes = self.tile.lanes
         return [(row + vector * lanes).load(lanes).bitcast(dtype) for vector in range(self.tile.vectors)]
-
-    def store(self, outs: Sequence[Pointer], sums: Sums) -> None:
-        for out, totals in zip(outs, sums, strict=True):
-            for vector, total in enumerate(totals):
-                (out + vector * self.tile.lanes).store(total.value)
 
     def add_groups(self, sums: Sums, panel: Pointer, first: Index, last: Index, add: _Add) -> None:
         with self.k.loop(first, last) as group:
@@ -80,25 +94,28 @@ class NeonRows(IntegerRows):
 class MatrixRows(IntegerRows):
     """Each vector of sums is a square of two rows by two columns. A last row without a partner pairs with itself."""
 
-    def multiply(self, panel: Pointer, outs: Sequence[Pointer]) -> None:
-        k, width, rows = self.k, self.tile.width, [row.cast(panel.dtype) for row in self.rows]
+    def zeros(self) -> Sums:
+        zero = self.k.constant(0, np.int32, 4)
+        return [[self.k.variable(zero) for _ in range(self.tile.width // 2)] for _ in self.rows[::2]]
+
+    def add_groups(self, sums: Sums, panel: Pointer, first: Index, last: Index, add: _Add) -> None:
+        k, rows = self.k, [row.cast(panel.dtype) for row in self.rows]
         pairs = list(zip(rows[::2], [*rows[1::2], rows[-1]], strict=False))
-        sums = [[k.variable(k.constant(0, np.int32, 4)) for _ in range(width // 2)] for _ in pairs]
-        with k.loop(self.groups) as group:
+        with k.loop(first, last) as group:
             self.each_turn()
             codes = [upper[group].splat(2).with_lane(1, lower[group]).bitcast(np.uint8) for upper, lower in pairs]
             for number, totals in enumerate(zip(*sums, strict=True)):
-                weights = (panel + group * width + 2 * number).load(2).bitcast(np.int8)
+                weights = (panel + group * self.tile.width + 2 * number).load(2).bitcast(np.int8)
                 for total, pair in zip(totals, codes, strict=True):
                     total.value = k.intrinsic(_USMMLA, np.int32, 4, total.value, pair, weights)
-        for number, out in enumerate(outs):
-            squares, places = sums[number // 2], [2 * (number % 2) + place for place in (0, 1, 4, 5)]
-            for left in range(0, len(squares), 2):
-                (out + 2 * left).store(squares[left].value.shuffle(places, squares[left + 1].value))
 
-
-def rows_for(dot: Dot) -> type[IntegerRows]:
-    return {NeonDot: NeonRows, MatrixDot: MatrixRows}.get(type(dot), IntegerRows)
+    def vectors(self, sums: Sums) -> list[list[Value]]:
+        rows = [
+            [left.shuffle(places, right) for left, right in zip(squares[::2], squares[1::2], strict=True)]
+            for squares in super().vectors(sums)
+            for places in ([0, 1, 4, 5], [2, 3, 6, 7])
+        ]
+        return rows[: len(self.rows)]
 
 
 def add_dot(dot: Dot, k: Builder, total: Value, codes: Value, weights: Value) -> Value:

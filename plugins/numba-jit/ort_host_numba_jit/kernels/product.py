@@ -12,7 +12,7 @@ from ort_host_numba_jit.ir.steps import Product
 from ort_host_numba_jit.ir.tiles import IntegerTile
 from ort_host_numba_jit.ir.types import HALVES
 from ort_host_numba_jit.kernels.arguments import Arguments
-from ort_host_numba_jit.kernels.code_packing import RowCopier, can_read, pack_code_panels
+from ort_host_numba_jit.kernels.code_packing import RowCopier, pack_code_panels
 from ort_host_numba_jit.kernels.indices import IndexCounter, minimum, share
 from ort_host_numba_jit.kernels.kernel import emits
 from ort_host_numba_jit.kernels.loops import Strip, write_row
@@ -29,10 +29,10 @@ class ProductKernel:
         # Loading the weights takes about as long as using them for three more rows.
         cycles = product(step.batch) * (rows + 3) * step.panels * tile.vectors * (step.depth // 2 + 4)
         *_, self.chunks, self.blocks = a.divide([*step.batch, step.chunks, step.blocks], cycles)
-        depth = list(zip(step.left.shape[kept:], step.left.strides[kept:], strict=True))
-        self.copier = None
-        if isinstance(tile, IntegerTile):
-            self.copier = None if can_read(tile, step.left, kept) else RowCopier(tile, step.left.dtype, depth, a)
+        depth, self.copier = step.tile_depth, None
+        if depth is None:
+            assert isinstance(tile, IntegerTile)
+            self.copier = RowCopier(tile, step.left.dtype, step.left_depth, a)
             depth = [(tile.groups(product(step.left.shape[kept:])), 1)]
         weights = step.right.buffer.dtype if step.is_packed else tile.panel_dtype
         widens = weights in HALVES and not (is_fixed(rows) and rows < FEWEST_WIDENED_TILES * tile.rows)

@@ -9,6 +9,7 @@ from ort_host_numba_jit.ir.arithmetic import ceil_div
 from ort_host_numba_jit.ir.tiles import RunTile
 from ort_host_numba_jit.kernels.indices import minimum
 from ort_host_numba_jit.kernels.integer_tiles import IntegerRows, Sums, add_dot, byte_pairs, word_pairs
+from ort_host_numba_jit.kernels.tiles import store_tile
 from ort_host_numba_jit.llvm import Builder, Pointer, Value
 
 _FEWEST_ROWS = 3  # With fewer, reading the weights is what takes time.
@@ -47,7 +48,7 @@ class RunRows(IntegerRows):
             outliers.value += 2 * tile.width
         if not self._squares:
             self.add_groups(sums, panel, 0, self.groups, self._add)
-        self.store(outs, sums)
+        store_tile(outs, self.vectors(sums))
         if self._squares:
             limits = panel + tile.limits_row(self.groups) * tile.width
             with k.loop(ceil_div(self.groups, tile.RUN)) as run:
@@ -69,7 +70,7 @@ class RunRows(IntegerRows):
             if tile.is_centred:
                 sums = self.sums([word_pairs(k, each, factor.splat(each.lanes)) for each in self.load(lanes, np.int16)])
             else:
-                sums = self.sums([k.constant(0, tile.dtype, tile.lanes)] * tile.vectors)
+                sums = self.zeros()
             self.add_groups(sums, panel, first, last, self._add)
             self._add_to(outs, sums, lambda total: total)
 

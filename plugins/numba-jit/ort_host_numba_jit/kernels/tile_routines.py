@@ -13,9 +13,9 @@ from ort_host_numba_jit.ir.sizes import Dim, at_least, is_multiple
 from ort_host_numba_jit.ir.tiles import IntegerTile, RunTile, Tile
 from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.indices import minimum
-from ort_host_numba_jit.kernels.integer_tiles import rows_for
+from ort_host_numba_jit.kernels.integer_tiles import multiply_code_tile
 from ort_host_numba_jit.kernels.run_tiles import RunRows
-from ort_host_numba_jit.kernels.tiles import UNROLL, multiply_tile
+from ort_host_numba_jit.kernels.tiles import UNROLL, multiply_tile, store_tile
 from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
 from ort_host_numba_jit.llvm.builder import CACHE_LINE
 from ort_host_numba_jit.llvm.objects import module_of
@@ -99,15 +99,14 @@ class _Routine:
             panel = k.pointer_at(first, self.weights) + number * panel_step
             outs = [k.pointer_at(out, self.tile.dtype) + (row * pitch + number * out_step) for row in range(len(rows))]
             moved = [row + number * row_step for row in rows]
-            if isinstance(self.tile, IntegerTile):
-                (runs or rows_for(self.tile.dot)(k, self.tile, moved, length, prefetch)).multiply(panel, outs)
+            depth = [*outer, (self.length or length, 1 if self.is_contiguous else stride)]
+            if runs:
+                runs.multiply(panel, outs)
+            elif isinstance(self.tile, IntegerTile):
+                store_tile(outs, multiply_code_tile(k, self.tile, moved, depth, panel, prefetch))
             else:
-                depth = [*outer, (self.length or length, 1 if self.is_contiguous else stride)]
                 widened = k.pointer_at(copy, self.tile.dtype) + number * panel_step if self.copies else None
-                sums = multiply_tile(k, self.tile, moved, depth, panel, prefetch, widened)
-                for target, vectors in zip(outs, sums, strict=True):
-                    for column, vector in enumerate(vectors):
-                        (target + column * vector.lanes).store(vector)
+                store_tile(outs, multiply_tile(k, self.tile, moved, depth, panel, prefetch, widened))
         k.args[_Word.AHEAD] = ahead.value.address()
 
 

@@ -75,6 +75,12 @@ def multiply_tile(
     ]
 
 
+def store_tile(outs: Sequence[Pointer], sums: Sequence[Sequence[Value]]) -> None:
+    for out, vectors in zip(outs, sums, strict=True):
+        for number, vector in enumerate(vectors):
+            (out + number * vector.lanes).store(vector)
+
+
 def elements(k: Builder, row: Pointer, stride: Index, count: int) -> Iterator[Value]:
     """Each is loaded when it is asked for. Arm loads them at once, as it can multiply by any lane of a register."""
     if k.target.is_arm and is_fixed(stride, 1) and count in (2, 4):

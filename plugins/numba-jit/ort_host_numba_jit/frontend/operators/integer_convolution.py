@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ort_host.sdk import Array, Window
+from ort_host_numba_jit.frontend.integer_panels import exact_dot
 from ort_host_numba_jit.frontend.operators.filters import by_group, patches_of
 from ort_host_numba_jit.frontend.operators.images import (
     channels_last,
@@ -38,12 +39,31 @@ def convolve_codes(
     if depth == 1 < groups and math.prod(kernel) <= _MOST_EXACT_TAPS:
         x = repeat(t, with_channels_last(t, x), [1, maps // groups, *[1] * len(kernel)])
         return _depthwise(t, x, zero, w, zeros, bias, geometry)
+    if groups == 1:
+        w, geometry = _in_whole_groups(t, x, w, zeros, geometry)
     patches = patches_of(t, x, geometry, groups, fill=zero)
-    filters = split(w, [groups, maps // groups, depth, *kernel]).move_to_end([2, 1])
+    filters = split(w, [groups, maps // groups, *w.shape[1:]]).move_to_end([2, 1])
     zeros = zeros.reshape(groups, -1) if zeros.size > 1 else zeros.reshape(())
     out = by_group(empty_image(t, x, maps, sizes, np.int32), groups)
     y = multiply_codes(t, out, patches, zero, filters, zeros, None if bias is None else bias.reshape(groups, -1), 1)
     return t.reshape(y.transpose([1, 0, y.rank - 1, *range(2, y.rank - 1)]), [x.shape[0], maps, *sizes])
+
+
+def _in_whole_groups(
+    t: Tracer, x: View, w: View, zeros: Array, geometry: Sequence[Window]
+) -> tuple[View, Sequence[Window]]:
+    """A few more taps of zero make each row of a window whole groups of codes, which a tile reads where they lie."""
+    dot, (*others, last), channels = exact_dot(t.target), geometry, int(w.shape[1])
+    added = -last.kernel % (dot.group // math.gcd(channels, dot.group))
+    if not 0 < 2 * added <= last.kernel or last.dilation > 1 or x.dtype != dot.codes:
+        return w, geometry
+    wider = replace(last, kernel=last.kernel + added, after=last.after + added)
+    return t.weights.derived(w, _with_more_taps, added, tuple(zeros.ravel().tolist())), [*others, wider]
+
+
+def _with_more_taps(w: Array, added: int, zero_points: Sequence[int]) -> Array:
+    zeros = np.array(zero_points, w.dtype).reshape(-1, *[1] * (w.ndim - 1))
+    return np.concatenate([w, np.broadcast_to(zeros, (*w.shape[:-1], added))], -1)
 
 
 def _depthwise(

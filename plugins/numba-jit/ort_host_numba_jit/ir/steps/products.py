@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed, product
-from ort_host_numba_jit.ir.sizes import Dim, at_least
+from ort_host_numba_jit.ir.sizes import Dim, at_least, is_multiple
 from ort_host_numba_jit.ir.steps.base import FusingStep, Step
-from ort_host_numba_jit.ir.tiles import Dot, IntegerTile, Tile
+from ort_host_numba_jit.ir.tiles import Dot, IntegerTile, RunTile, Tile
 from ort_host_numba_jit.ir.views import Shape, View
 
 _BLOCK_COLUMNS = 384
@@ -60,6 +60,23 @@ class Product(FusingStep):
     def multiply_adds(self) -> Dim:
         terms = self.result.out.size * product(self.left.shape[self.result.out.rank - 1 :])
         return terms // self.tile.dot.group if isinstance(self.tile, IntegerTile) else terms
+
+    @property
+    def left_depth(self) -> list[tuple[Dim, Dim]]:
+        """The size and the stride of each summed axis."""
+        kept = self.result.out.rank - 1
+        return list(zip(self.left.shape[kept:], self.left.strides[kept:], strict=True))
+
+    @property
+    def tile_depth(self) -> list[tuple[Dim, Dim]] | None:
+        """The same as the tile counts it, or None if that cannot take the rows of `left` where they lie."""
+        tile, (*outer, (length, stride)) = self.tile, self.left_depth
+        if not isinstance(tile, IntegerTile):
+            return self.left_depth
+        if isinstance(tile, RunTile) and (outer or tile.groups(length) * tile.dot.group != length):
+            return None
+        fits = is_multiple(length, tile.dot.group) and is_fixed(stride, 1) and self.left.dtype == tile.dot.codes
+        return [*outer, (length // tile.dot.group, 1)] if fits else None
 
     @property
     def most_panels_per_block(self) -> int:
