@@ -14,6 +14,9 @@ from ort_host_numba_jit.ir.views import Buffer, View
 DIVISIONS = {"divide", "remainder", "floor_remainder"}
 """Of integers, these fail where the divisor is 0."""
 
+_FEW_OPERATIONS = 6
+_SHORT_OPERATIONS = {"add", "subtract", "multiply", "maximum", "minimum", "cast", "count_steps", "encode"}
+
 
 @dataclass(frozen=True, eq=False)
 class Number:
@@ -72,6 +75,12 @@ class Formula:
     def is_plain(self) -> bool:
         """Whether it only passes on one term."""
         return len(self.terms) == 1
+
+    @property
+    def is_short(self) -> bool:
+        """Whether a copy of it for each row of a tile takes little time to compile."""
+        operations = [term.operation for term in self.terms if isinstance(term, Apply)]
+        return len(operations) <= _FEW_OPERATIONS and {*operations} <= _SHORT_OPERATIONS
 
     def with_views(self, views: Sequence[View]) -> Formula:
         remaining = iter(views)

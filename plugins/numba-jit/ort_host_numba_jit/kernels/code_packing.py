@@ -6,12 +6,12 @@ from functools import reduce
 
 import numpy as np
 
-from ort_host.sdk import DType
 from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed, product, round_up
 from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.tiles import IntegerTile
 from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.indices import minimum, offset_of, quotient
+from ort_host_numba_jit.kernels.integer_tiles import codes_for
 from ort_host_numba_jit.kernels.loops import Strip, strip_mine
 from ort_host_numba_jit.kernels.operands import Tensor
 from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
@@ -21,10 +21,10 @@ from ort_host_numba_jit.llvm.builder import CACHE_LINE
 class RowCopier:
     """Gathers the codes of a row, such as a convolution's window, in the type that the tile takes."""
 
-    def __init__(self, tile: IntegerTile, dtype: DType, depth: Sequence[tuple[Dim, Dim]], a: Arguments) -> None:
+    def __init__(self, tile: IntegerTile, depth: Sequence[tuple[Dim, Dim]], a: Arguments) -> None:
         *outer, (length, stride) = depth
         self.outer = [a.size(size) for size, _ in outer], [a.size(step) for _, step in outer]
-        self.stride, self.offset = a.compiled_in(stride), tile.dot.offset_of(dtype)
+        self.stride, self.dot = a.compiled_in(stride), tile.dot
         widest, self.overlaps = tile.lanes * tile.dot.group if is_fixed(stride, 1) else 1, is_fixed(length)
         self.lanes = min(widest, 1 << length.bit_length() - 1) if is_fixed(length) else widest
         self.length = length if is_fixed(length) and length <= 2 * self.lanes else a.argument(length)
@@ -42,8 +42,7 @@ class RowCopier:
             source, last = row + offset_of(index, strides), self.length - self.lanes
 
             def move(strip: Strip) -> None:
-                codes = strip.load(source, self.stride).astype(self.rows.dtype)
-                strip.whole.store(out.value, codes ^ np.array(self.offset).astype(codes.dtype)[()])
+                strip.whole.store(out.value, codes_for(self.dot, strip.load(source, self.stride)))
 
             if self.overlaps:
                 strip_mine(k, 0, round_up(last, self.lanes), move, self.lanes)
@@ -71,7 +70,7 @@ def _pack_rows(k: Builder, tile: IntegerTile, matrix: Tensor, depth: Index, coun
     group = tile.dot.group
     with k.loop(ceil_div(depth, group)) as number:
         rows = [matrix.at([minimum(number * group + place, depth - 1)]).cast(np.uint8) for place in range(group)]
-        kept = ~(k.constant(-1, out.dtype) << (8 * minimum(depth - number * group, group)).astype(out.dtype))
+        kept = ~(-1 << (8 * k.minimum(depth - number * group, group)).astype(out.dtype))
 
         def pack(strip: Strip) -> None:
             codes = (strip.load(row).astype(out.dtype) << 8 * place for place, row in enumerate(rows))

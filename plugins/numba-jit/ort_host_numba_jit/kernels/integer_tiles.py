@@ -118,6 +118,11 @@ class MatrixRows(IntegerRows):
         return rows[: len(self.rows)]
 
 
+def codes_for(dot: Dot, codes: Value) -> Value:
+    """In the type that it takes, with its offset."""
+    return codes.astype(dot.codes) ^ dot.offset_of(codes.dtype)
+
+
 def add_dot(dot: Dot, k: Builder, total: Value, codes: Value, weights: Value) -> Value:
     lanes = total.lanes
     match dot:

@@ -6,11 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ort_host_numba_jit.kernels.rounding import count_steps, encode
 from ort_host_numba_jit.kernels.transcendentals import TRANSCENDENTALS
 from ort_host_numba_jit.llvm import Builder, Value
 from ort_host_numba_jit.runtime.abi import Status
-
-_BEYOND_CODES = 2.0**17
 
 
 def _plain(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -45,27 +44,6 @@ def _tanh_gelu(k: Builder, x: Value) -> Value:
     # (1 + tanh(u)) / 2 is sigmoid(2u).
     scale = 2 * math.sqrt(2 / math.pi)
     return x * TRANSCENDENTALS["sigmoid"](k, x * k.fma(x * x, 0.044715 * scale, scale))
-
-
-def _count_steps(k: Builder, x: Value, scale: Value, reciprocal: Value) -> Value:
-    """For `encode`, the same as `x / scale`, which takes some processors as long as twenty other instructions.
-
-    One correction gives the rounded quotient (Brisebarre, Muller and Raina, 2004). Overflow would make it NaN.
-    """
-    if not (k.target.is_arm or k.target.has("fma")):
-        return x / scale
-    rough = k.minimum(x * reciprocal, _BEYOND_CODES)
-    return k.math("fma", k.math("fma", -rough, scale, x), reciprocal, rough)
-
-
-def _encode(k: Builder, steps: Value, zero_point: Value) -> Value:
-    """The nearest code, of the zero point's type. Where it is then stored, the last clip is part of narrowing it."""
-    limits = np.iinfo(zero_point.dtype)
-    if not k.target.is_x86:  # There, NaN and whatever is too low become the lowest int32.
-        steps = k.where(steps > -_BEYOND_CODES, steps, -_BEYOND_CODES)
-    whole = k.nearest_int32(k.where(steps > _BEYOND_CODES, _BEYOND_CODES, steps))
-    from_lowest = k.clip(whole + (zero_point.astype(np.int32) - limits.min), 0, limits.max - limits.min)
-    return from_lowest.astype(zero_point.dtype) ^ limits.min
 
 
 def _require_finite(k: Builder, x: Value) -> Value:
@@ -107,8 +85,8 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "round": Builder.rint,
     **TRANSCENDENTALS,
     "tanh_gelu": _tanh_gelu,
-    "count_steps": _count_steps,
-    "encode": _encode,
+    "count_steps": count_steps,
+    "encode": encode,
     "require_finite": _require_finite,
     "cast": lambda k, x: x,  # Every result is converted to its term's dtype.
 }

@@ -26,13 +26,11 @@ from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
 class ProductKernel:
     def __init__(self, step: Product, a: Arguments) -> None:
         tile, rows, kept = step.tile, product(step.rows), step.result.out.rank - 1
-        # Loading the weights takes about as long as using them for three more rows.
-        cycles = product(step.batch) * (rows + 3) * step.panels * tile.vectors * (step.depth // 2 + 4)
-        *_, self.chunks, self.blocks = a.divide([*step.batch, step.chunks, step.blocks], cycles)
+        *_, self.chunks, self.blocks = a.divide([*step.batch, step.chunks, step.blocks], step.cycles)
         depth, self.copier = step.tile_depth, None
         if depth is None:
             assert isinstance(tile, IntegerTile)
-            self.copier = RowCopier(tile, step.left.dtype, step.left_depth, a)
+            self.copier = RowCopier(tile, step.left_depth, a)
             depth = [(tile.groups(product(step.left.shape[kept:])), 1)]
         weights = step.right.buffer.dtype if step.is_packed else tile.panel_dtype
         widens = weights in HALVES and not (is_fixed(rows) and rows < FEWEST_WIDENED_TILES * tile.rows)

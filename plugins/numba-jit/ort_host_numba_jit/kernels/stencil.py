@@ -6,11 +6,11 @@ import operator
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
 from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed, round_up
-from ort_host_numba_jit.ir.formulas import Apply, Result
 from ort_host_numba_jit.ir.steps import Stencil
 from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.indices import is_within, minimum
@@ -23,10 +23,9 @@ from ort_host_numba_jit.llvm.builder import CACHE_LINE
 _MOST_UNROLLED_TAPS = 7
 _MOST_PIXELS = 8
 _TILES_PER_UNIT = 16
-_MOST_UNROLLED_OPERATIONS = 4
-_SHORT_OPERATIONS = {"add", "subtract", "multiply", "maximum", "minimum", "cast", "count_steps", "encode"}
 
-_Tile = Callable[[Strip], Sequence[Value]]
+_Weight = TypeVar("_Weight")
+PixelTile = Callable[[Strip], Sequence[Value]]
 """Gives a strip of each of its pixels."""
 
 
@@ -54,25 +53,32 @@ class StencilKernel:
         self.inside = _always_inside(step, self.pixels)
         self.has_whole_tiles = is_fixed(width) and width % self.pixels == 0
         kept = self.pixels * round_up(channels, a.target.lanes)
-        self.totals = None if _is_short(step.result) else a.local(self.dtype, kept)
+        is_short = step.result.formula.is_short and is_fixed(step.result.out.strides[-1], 1)
+        self.totals = None if is_short else a.local(self.dtype, kept)
 
     def emit(self, k: Builder, unit: Sequence[Index]) -> None:
         (*index, part), length = unit, _TILES_PER_UNIT * self.pixels
         with k.loop(part * length, minimum((part + 1) * length, self.width), self.pixels) as first:
-            following = self._following([*index, first + self.pixels])
+            following, combine = self._following([*index, first + self.pixels]), self._tile(k, [*index, first])
 
-            def tile(strip: Strip) -> list[Value]:
+            def tile(strip: Strip) -> Sequence[Value]:
                 for start, pixels in following:
                     for offset in range(0, pixels * strip.lanes, CACHE_LINE // start.dtype.itemsize):
                         k.prefetch(start + strip.column * pixels + offset)
-                return [total.value for total in self._combine(k, [*index, first], strip)]
+                return combine(strip)
 
             if self.totals is None:
                 self._write_from_registers(k, index, first, tile)
             else:
                 self._write_by_rows(k, index, first, tile, self.totals)
 
-    def _write_from_registers(self, k: Builder, index: Sequence[Index], first: Value, tile: _Tile) -> None:
+    def _each_strip(self, k: Builder, body: Callable[[Strip], None]) -> None:
+        strip_mine(k, 0, self.channels, body)
+
+    def _tile(self, k: Builder, index: Sequence[Index]) -> PixelTile:
+        return lambda strip: [total.value for total in self._combine(k, index, strip)]
+
+    def _write_from_registers(self, k: Builder, index: Sequence[Index], first: Value, tile: PixelTile) -> None:
         pixels = [first + number for number in range(self.pixels)]
         places = [[*index, pixel if self.has_whole_tiles else minimum(pixel, self.width - 1)] for pixel in pixels]
         rows = [(self.sink.out.at(place), Row(k, self.sink.epilogue, place)) for place in places]
@@ -82,16 +88,18 @@ class StencilKernel:
                 with k.when(self.has_whole_tiles or pixel < self.width):
                     strip.store(out, epilogue(strip, total))
 
-        strip_mine(k, 0, self.channels, write)
+        self._each_strip(k, write)
 
-    def _write_by_rows(self, k: Builder, index: Sequence[Index], first: Value, tile: _Tile, totals: Pointer) -> None:
+    def _write_by_rows(
+        self, k: Builder, index: Sequence[Index], first: Value, tile: PixelTile, totals: Pointer
+    ) -> None:
         pitch = round_up(self.channels, k.target.lanes)
 
         def keep(strip: Strip) -> None:
             for pixel, total in enumerate(tile(strip)):
                 strip.whole.store(totals + pixel * pitch, total)
 
-        strip_mine(k, 0, self.channels, keep)
+        self._each_strip(k, keep)
         with k.loop(minimum(self.width - first, self.pixels)) as pixel:
             row = totals + pixel * pitch
             write_row(k, self.sink, [*index, first + pixel], 0, self.channels, lambda strip: strip.load(row))
@@ -140,20 +148,25 @@ class StencilKernel:
         weights: Sequence[Value | None],
         totals: Sequence[Variable[Value]],
     ) -> None:
-        window = self.last
-        uses: dict[int, list[tuple[Variable[Value], Value | None]]] = {}
-        for pixel, total in enumerate(totals):
-            for tap, weight in enumerate(weights):
-                uses.setdefault(pixel * window.stride + tap * window.dilation, []).append((total, weight))
         row += left * self.source.strides[-2]
-        for offset in sorted(uses):
+        for offset, uses in self._uses(totals, weights):
             with k.when(offset in self.inside or is_within(left + offset, self.sizes[-1])):
                 value = strip.load(row + offset * self.source.strides[-2], self.source.strides[-1]).astype(self.dtype)
-                for total, weight in uses[offset]:
+                for total, weight in uses:
                     if weight is None:
                         total.value = OPERATIONS[self.operation](k, value, total.value)
                     else:
                         total.value = k.fma(value, weight, total.value)
+
+    def _uses(
+        self, totals: Sequence[Variable[Value]], weights: Sequence[_Weight]
+    ) -> list[tuple[int, list[tuple[Variable[Value], _Weight]]]]:
+        """For each place in a tile's row of the source, the totals that it goes into, and with which weights."""
+        uses: dict[int, list[tuple[Variable[Value], _Weight]]] = {}
+        for pixel, total in enumerate(totals):
+            for tap, weight in enumerate(weights):
+                uses.setdefault(pixel * self.last.stride + tap * self.last.dilation, []).append((total, weight))
+        return sorted(uses.items())
 
 
 def _always_inside(step: Stencil, pixels: int) -> range:
@@ -164,10 +177,3 @@ def _always_inside(step: Stencil, pixels: int) -> range:
     last_start = (round_up(window.output, pixels) - pixels) * window.stride - window.before
     span = (pixels - 1) * window.stride + (window.kernel - 1) * window.dilation + 1
     return range(max(window.before, 0), min(size - last_start, span))
-
-
-def _is_short(result: Result) -> bool:
-    """Whether a copy of the epilogue for each pixel of a tile takes little time to compile."""
-    operations = [term.operation for term in result.formula.terms if isinstance(term, Apply)]
-    is_cheap = len(operations) <= _MOST_UNROLLED_OPERATIONS and {*operations} <= _SHORT_OPERATIONS
-    return is_cheap and is_fixed(result.out.strides[-1], 1)

@@ -27,11 +27,12 @@ def multiply_tile(
     panel: Pointer,
     each_turn: Callable[[], None],
     copy: Pointer | None = None,
+    unroll: int = UNROLL,
 ) -> list[list[Value]]:
     """The vectors of each of `rows` times a panel. On the way it may `copy` the panel, as it is widened."""
     # A low tile has too few sums to keep the processor busy, so it keeps several sets of them.
     units = 4 if k.target.is_arm else 2
-    ways = min(max(units * _LATENCY // (len(rows) * tile.vectors), 1), UNROLL)
+    ways = min(max(units * _LATENCY // (len(rows) * tile.vectors), 1), unroll)
     zero = k.constant(0, tile.dtype, tile.lanes)
     sums = [[[k.variable(zero) for _ in range(tile.vectors)] for _ in rows] for _ in range(ways)]
     cursor = k.variable(panel)
@@ -56,13 +57,13 @@ def multiply_tile(
 
     with ExitStack() as loops:
         base = sum(loops.enter_context(k.loop(size)) * step for size, step in outer)
-        rest = 0 if is_multiple(length, UNROLL) else length & (UNROLL - 1)
+        rest = 0 if unroll == 1 or is_multiple(length, unroll) else length & (unroll - 1)
         # One row waits for memory, which delivers faster when it is read in two places at once.
-        streams = 2 if len(rows) == 1 and not copy else 1
+        streams = 2 if len(rows) == 1 and not copy and unroll > 1 else 1
         part = (length - rest) // streams
-        with k.loop(0, part, UNROLL // streams) as position:
+        with k.loop(0, part, unroll // streams) as position:
             each_turn()
-            accumulate(base + position * stride, UNROLL // streams, [0, part][:streams])
+            accumulate(base + position * stride, unroll // streams, [0, part][:streams])
         cursor.value += (streams - 1) * part * tile.width
         if is_fixed(rest):
             accumulate(base + (length - rest) * stride, rest)

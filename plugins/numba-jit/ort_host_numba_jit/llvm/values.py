@@ -256,6 +256,10 @@ class Value:
         order = constant(self.function, indices, np.dtype(np.int32))
         return self.derive(f"shufflevector {first}, {second}, {order}", lanes=len(indices))
 
+    def split(self, parts: int) -> list[Value]:
+        size = self.lanes // parts
+        return [self] if parts == 1 else [self.shuffle(range(n * size, (n + 1) * size)) for n in range(parts)]
+
     def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine all lanes into a scalar, by halves."""
         if self.lanes == 1:
@@ -360,6 +364,15 @@ def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
     lanes = max(a.lanes, condition.lanes)
     condition = as_value(condition.function, condition, BOOL, condition.lanes)
     return a.derive(f"select {condition}, {a.splat(lanes)}, {b.splat(lanes)}", lanes=lanes)
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    """The lanes of several vectors of one size, one after the other."""
+    lanes = sum(vector.lanes for vector in vectors)
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
+    return vectors[0] if vectors[0].lanes == lanes else vectors[0].shuffle(range(lanes))
 
 
 def size_quotient(a: Value, b: Value) -> Value:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ort_host_numba_jit.ir.arithmetic import is_fixed
 from ort_host_numba_jit.ir.formulas import Apply, Formula, Result
-from ort_host_numba_jit.ir.steps import FusingStep, Map, Origin, ReadingStep, Step
+from ort_host_numba_jit.ir.steps import FusingStep, Map, Origin, ReadingStep, Reduce, Step
 from ort_host_numba_jit.ir.types import BYTES
 from ort_host_numba_jit.ir.views import Buffer, View, constant_view, translate
 from ort_host_numba_jit.passes.attention_fusion import merge_attention, merge_operand
@@ -26,6 +26,7 @@ Merge = Callable[[FusingStep, Step, View], Step | None]
 
 def fuse(steps: Sequence[Step]) -> list[Step]:
     schedule = _Schedule(steps)
+    schedule.apply(_merge_widening)
     schedule.apply(_merge_wide_maps)
     schedule.join_halves()
     schedule.narrow_parts()
@@ -163,6 +164,12 @@ def _merge_prologue(writer: FusingStep, reader: Step, view: View) -> Step | None
         return None
     source = _inlined(writer, reader.source, view)
     return replace(reader, source=source) if source and source.views else None
+
+
+def _merge_widening(writer: FusingStep, reader: Step, view: View) -> Step | None:
+    """As an epilogue of the step before, it would leave more bytes in memory."""
+    widens = all(read.buffer.dtype.itemsize < view.dtype.itemsize for read in writer.reads)
+    return _merge_prologue(writer, reader, view) if widens and isinstance(reader, Reduce) else None
 
 
 def _joined(first: Step, second: Step) -> Map | None:

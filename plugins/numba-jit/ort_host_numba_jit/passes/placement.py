@@ -9,10 +9,10 @@ from typing import Any
 from ort_host_numba_jit.ir.arithmetic import is_fixed
 from ort_host_numba_jit.ir.formulas import Formula, Result
 from ort_host_numba_jit.ir.sizes import Dim, identity, is_multiple
-from ort_host_numba_jit.ir.steps import FusingStep, IntegerWinograd, Map, Product, Stencil, Step, Winograd
+from ort_host_numba_jit.ir.steps import CodeStencil, FusingStep, IntegerWinograd, Map, Product, Stencil, Step, Winograd
 from ort_host_numba_jit.ir.views import Buffer, View, merge_axes
 
-_TAKE_ANY_PITCH = (Map, Product, Stencil, Winograd, IntegerWinograd)
+_TAKE_ANY_PITCH = (Map, Product, Stencil, CodeStencil, Winograd, IntegerWinograd)
 _SHORTEST_ROW_BYTES = 64  # Readers of a shorter one would fetch its neighbours too.
 
 _Move = Callable[[View], View | None]

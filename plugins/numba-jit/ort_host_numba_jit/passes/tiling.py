@@ -18,18 +18,21 @@ from ort_host_numba_jit.ir.steps import (
     Product,
     Recurrence,
     Reduce,
+    ShallowProduct,
     Step,
     ThinBlockProduct,
     TransposingMap,
     TreeWalk,
 )
 from ort_host_numba_jit.ir.target import Target
-from ort_host_numba_jit.ir.tiles import IntegerTile
+from ort_host_numba_jit.ir.tiles import IntegerTile, RunTile
+from ort_host_numba_jit.ir.types import HALVES
 from ort_host_numba_jit.ir.views import View, merge_axes
 
 _BLOCK_BYTES = 128 << 10  # A block of panels, and the next one that is being fetched, stay in the second-level cache.
 _FEWEST_SLABS = 3
 _TILES_PER_CHUNK = 32
+_SHALLOW_DEPTH, _SHALLOW_SUMS = 64, 16
 _LEAST_WINOGRAD_COLUMNS = 64
 _CYCLES_PER_PART = 5000  # Threads that share a time step wait for each other after it.
 _KEY_BYTES = 64 << 10
@@ -154,7 +157,22 @@ def _product(step: Product, target: Target, threads: Dim) -> Step:
     chunks = maximum(chunks, minimum(balancing, minimum(tiles // 2, round_up(tiles // 3, threads))))
     blocks = maximum(blocks, minimum(step.panels, ceil_div(wanted, chunks)))
     slabs = _slabs(step, left.shape[views[0].rank - 1])
-    return replace(step, result=step.result.with_views(views), left=left, chunks=chunks, blocks=blocks, slabs=slabs)
+    step = replace(step, result=step.result.with_views(views), left=left, chunks=chunks, blocks=blocks, slabs=slabs)
+    return _if_shallow(step) or step
+
+
+def _if_shallow(step: Product) -> ShallowProduct | None:
+    """Its epilogue is compiled for each row of a tile. So a long one must gain more, which a narrow tile does."""
+    tile, result = step.tile, step.result
+    if type(step) is not Product or not (step.is_packed and step.rows and step.tile_depth) or isinstance(tile, RunTile):
+        return None
+    rows = min(tile.rows, _SHALLOW_SUMS // tile.vectors)
+    pays = step.depth * (1 if result.formula.is_short else tile.vectors) <= _SHALLOW_DEPTH
+    has_tiles = typical(step.rows[-1]) >= 4 * rows and step.right.buffer.dtype not in HALVES
+    can_repeat_rows = all(view.buffer is not result.out.buffer for view in result.formula.views)
+    if pays and has_tiles and can_repeat_rows and is_fixed(result.out.strides[-1], 1):
+        return ShallowProduct(**vars(replace(step, tile=replace(tile, rows=rows))))
+    return None
 
 
 def _slabs(step: Product, first_axis: Dim) -> int:

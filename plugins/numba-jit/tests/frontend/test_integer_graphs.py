@@ -1,6 +1,7 @@
 """Statically quantized graphs. Scales are powers of two, so that float32 is exact and results must be equal."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,7 +9,9 @@ from onnx import TensorProto
 
 from graphs import make_model, node
 from jit import HOST, OTHER_WIDTHS, check, check_nodes, guard_bytes, jit_session, lowered_steps, needs_plain_avx2
-from ort_host_numba_jit.ir.tiles import IntegerTile
+from ort_host_numba_jit.frontend.integer_panels import exact_dot
+from ort_host_numba_jit.frontend.operators import integer_convolution
+from ort_host_numba_jit.ir.tiles import Dot, IntegerTile
 
 MICROSOFT = "com.microsoft"
 NARROW, WIDE = OTHER_WIDTHS
@@ -84,6 +87,45 @@ def test_integer_convolutions_are_exact(number, name):
             [y] = session.run(None, feed)
             assert y.dtype == np.int32
             np.testing.assert_array_equal(y, convolve(feed["x"].astype(np.int64) - feed["z"], centred, **attributes))
+
+
+@pytest.mark.parametrize(
+    ("channels", "kernel", "attributes"),
+    [
+        (16, (3, 3), {"pads": [1, 1, 1, 1]}),
+        (37, (3, 3), {"pads": [0, 0, 1, 1], "strides": [2, 2]}),
+        (48, (5, 5), {"pads": [2, 2, 2, 2]}),
+        (20, (7, 2), {"pads": [8, 3, 1, 0], "dilations": [2, 3]}),
+        (33, (4, 1), {"pads": [3, 0, 3, 0], "strides": [3, 1]}),
+    ],
+)
+@pytest.mark.parametrize(("x_type", "emulated"), [(np.uint8, None), (np.int8, np.uint8), (np.uint8, np.int8)])
+def test_depthwise_convolutions_by_dot_products_are_exact(channels, kernel, attributes, x_type, emulated):
+    w = codes(np.int8, channels, 1, *kernel)
+    sizes = [(1, 14, 19), (2, 9, 8), (1, 5, 140)]
+    feeds = [{"x": codes(x_type, batch, channels, *rest), "z": codes(x_type)} for batch, *rest in sizes]
+    convolution = node("ConvInteger", ["x", "w", "z"], ["y"], group=channels, **attributes)
+    dot = exact_dot(HOST) if not emulated and exact_dot(HOST).group == 4 else Dot(np.dtype(emulated or np.uint8))
+    with guard_bytes(), lowered_steps() as programs, mock.patch.object(integer_convolution, "exact_dot", lambda _: dot):
+        model = make_model([convolution], feeds[0], constants={"w": w}, dynamic=bool(emulated))
+        session = jit_session(model, NARROW if emulated else HOST)
+        for feed in feeds if emulated else feeds[:1]:
+            expected = convolve(feed["x"].astype(np.int64) - feed["z"], w.astype(np.int64), channels, **attributes)
+            np.testing.assert_array_equal(session.run(None, feed)[0], expected)
+    assert "CodeStencil" in kinds(programs[0])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("columns", [24, 48, 64, 75])
+def test_a_shallow_product_of_codes_rounds_ties_to_even_and_saturates(dtype, columns):
+    a, b = codes(dtype, 67, 8), codes(np.int8, 8, columns)
+    constants = {"s": scale(-3), "z": codes(dtype) // 2, "b": b, "bs": scale(-4), "bz": np.int8(0)}
+    constants |= {"ys": scale(0), "yz": codes(dtype) // 2}
+    model = make_model([node("QLinearMatMul", ["a", *constants], ["y"])], {"a": a}, constants=constants)
+    with guard_bytes():
+        [y] = jit_session(model).run(None, {"a": a})
+    steps = (a.astype(np.int64) - constants["z"]) @ b / 2**7
+    np.testing.assert_array_equal(y, (np.rint(steps) + constants["yz"]).clip(np.iinfo(dtype).min, np.iinfo(dtype).max))
 
 
 @needs_plain_avx2

@@ -24,6 +24,16 @@ def test_a_product_with_weights_is_right_for_any_number_of_rows(target, depth, c
 
 
 @pytest.mark.parametrize("target", [HOST, *OTHER_WIDTHS])
+@pytest.mark.parametrize(("depth", "columns"), [(2, 5), (3, 8), (16, 24), (27, 48), (33, 59), (64, 80), (5, 401)])
+def test_a_shallow_product_keeps_its_sums_in_registers_for_any_number_of_rows(target, depth, columns):
+    nodes = [node("MatMul", ["x", "w"], ["p"]), node("Add", ["p", "b"], ["s"]), node("Add", ["s", "r"], ["y"])]
+    feeds = [{"x": floats(rows, depth), "r": floats(rows, columns)} for rows in (97, 2, 3, 40, 1003)]
+    with launches() as found:
+        check_nodes(nodes, *feeds, constants={"w": floats(depth, columns), "b": floats(columns)}, target=target)
+    assert kinds(each.step for each in found) == ["ShallowProduct"]
+
+
+@pytest.mark.parametrize("target", [HOST, *OTHER_WIDTHS])
 def test_a_product_of_two_inputs_serves_any_sizes(target):
     sizes = [(5, 7, 9), (6, 16, 16), (7, 17, 15), (13, 2, 33), (200, 3, 400), (1, 9, 1), (3, 0, 2)]
     feeds = [{"a": floats(2, m, k), "b": floats(3, 1, k, n)} for m, k, n in sizes]

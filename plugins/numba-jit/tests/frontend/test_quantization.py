@@ -54,6 +54,17 @@ def test_quantizing_rounds_the_true_quotient_beside_every_tie(scale):
     check_nodes([node("QuantizeLinear", ["x", "s", "z"], ["q"])], {"x": x}, constants=constants)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16])
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_codes_are_the_same_whether_they_are_stored_or_turn_into_floats_at_once(dtype, is_stored):
+    x = np.float32([np.nan, np.inf, -np.inf, 3e38, -3e38, 1e7, -1e7, -0.0, -0.1, *np.arange(-600, 600) / 4])
+    nodes = [node("QuantizeLinear", ["x", "s", "z"], ["q"]), node("DequantizeLinear", ["q", "s", "z"], ["real"])]
+    nodes.append(node("Reciprocal", ["real"], ["y"]))  # It shows the sign of a zero.
+    for zero in (0, 7):
+        constants = {"s": np.float32(0.5), "z": dtype(zero)}
+        check_nodes(nodes, {"x": x}, outputs=["y", "q"][: 1 + is_stored], constants=constants, tolerance=0)
+
+
 def test_int32_codes_do_not_wrap_around_their_zero_point():
     feeds = {"x": codes(np.int32, 19, 5), "s": scales(19), "z": codes(np.int32, 19)}
     check_nodes([node("DequantizeLinear", ["x", "s", "z"], ["y"], axis=0)], feeds, tolerance=0)

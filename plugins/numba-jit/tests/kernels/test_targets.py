@@ -10,7 +10,7 @@ import ort_host
 from graphs import NUMPY, make_model, node
 from jit import OTHER_WIDTHS, assert_same, guard_bytes, launches
 from ort_host_numba_jit import NumbaJitExecutionProvider
-from ort_host_numba_jit.ir.steps import IntegerWinograd, Step
+from ort_host_numba_jit.ir.steps import CodeStencil, IntegerWinograd, Step
 from ort_host_numba_jit.ir.target import AVX512, NEON
 from ort_host_numba_jit.llvm import codegen
 
@@ -63,6 +63,8 @@ NODES = [
     node("DynamicQuantizeLinear", ["rows"], ["bytes", "scale", "zero"]),
     node("MatMulInteger", ["bytes", "matrix"], ["product"]),
     node("QLinearConv", ["picture", "step", "middle", "filters", "step", "nought", "step", "middle"], ["maps"]),
+    node("ConvInteger", ["picture", "planes"], ["blurred"], group=17),
+    node("MatMul", ["many_rows", "known"], ["shallow"]),
     node("QLinearSigmoid", ["picture", "step", "middle", "step", "middle"], ["gate"], **MICROSOFT),
     node("Softmax", ["rows"], ["softmax"]),
     node("LayerNormalization", ["rows", "row"], ["norm"]),
@@ -117,6 +119,7 @@ FEEDS = {
     "box_scores": floats(1, 2, 21),
     "lengths": np.int32([6]),
     "length": np.int32([7]),
+    "many_rows": floats(40, 5),
     "samples": floats(9, 16),
     "picture": rng.integers(0, 256, (1, 17, 9, 10), np.uint8),
 }
@@ -126,6 +129,7 @@ WEIGHTS = {
     "middle": np.uint8(128),
     "nought": np.int8(0),
     "filters": rng.integers(-9, 10, (18, 17, 3, 3), np.int8),
+    "planes": rng.integers(-9, 10, (17, 1, 3, 3), np.int8),
     "seven": 7,
     "length_64": [7],
     "wide": floats(49, 33, 3),
@@ -162,7 +166,8 @@ def kinds_of(step):
 def test_every_kind_of_step_is_right_at_other_vector_widths(target):
     with guard_bytes(), launches() as found:
         results = run_all(target)
-    assert {type(each.step) for each in found} | {IntegerWinograd} == kinds_of(Step)  # Not with VNNI or `sdot`.
+    # With VNNI or `sdot` there is the one, and otherwise the other.
+    assert kinds_of(Step) - {type(each.step) for each in found} <= {CodeStencil, IntegerWinograd}
     for actual, expected in zip(results, run_all(), strict=True):
         assert_same(actual, expected, 3e-5)
 

@@ -22,10 +22,12 @@ from ort_host_numba_jit.frontend.operators.padding import padded
 from ort_host_numba_jit.frontend.operators.resizing import repeat
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.formulas import Result
-from ort_host_numba_jit.ir.steps import Stencil
+from ort_host_numba_jit.ir.steps import CodeStencil, Stencil
+from ort_host_numba_jit.ir.tiles import Dot
 from ort_host_numba_jit.ir.views import View, constant_view
 
 _MOST_EXACT_TAPS = 2**24 // 255**2
+_MOST_CODE_TAPS = 7  # Along each axis, as all of them are unrolled.
 
 
 def convolve_codes(
@@ -69,19 +71,44 @@ def _with_more_taps(w: Array, added: int, zero_points: Sequence[int]) -> Array:
 def _depthwise(
     t: Tracer, x: View, zero: View, w: View, zeros: Array, bias: Array | None, geometry: Sequence[Window]
 ) -> View:
-    """In float32, which holds these sums exactly. The codes are multiplied as they are, those of the padding too."""
-    margins = {axis: (window.before, window.after) for axis, window in enumerate(geometry, 2)}
-    source = padded(t, x, margins, channels_last(x.rank), zero).move_to_end([1])
+    """The codes are multiplied as they are, those of the padding too."""
     filters, zero_points = w.select(1, 0).move_to_end([0]), tuple(zeros.ravel().tolist())
-    y = empty_image(t, x, w.shape[0], [window.output for window in geometry], np.float32)
-    inside = tuple(replace(window, before=0, after=0) for window in geometry)
-    t.add(Stencil(Result(y.move_to_end([1])), source, inside, t.weights.derived(filters, _centred, zero_points)))
+    shape = w.shape[0], [window.output for window in geometry]
+    if x.size != 0 and (dot := _dot_for_columns(t, filters, zero_points)):
+        y, offset = empty_image(t, x, *shape, np.int32), dot.offset_of(x.dtype)
+        words = t.weights.derived(filters, _columns_in_words, zero_points)
+        t.add(CodeStencil(Result(y.move_to_end([1])), x.move_to_end([1]), (*geometry,), words, dot=dot, fill=zero))
+    else:  # float32 holds these sums exactly, and is faster than other integer instructions.
+        y, offset = empty_image(t, x, *shape, np.float32), 0
+        margins = {axis: (window.before, window.after) for axis, window in enumerate(geometry, 2)}
+        source = padded(t, x, margins, channels_last(x.rank), zero).move_to_end([1])
+        inside = tuple(replace(window, before=0, after=0) for window in geometry)
+        t.add(Stencil(Result(y.move_to_end([1])), source, inside, t.weights.derived(filters, _centred, zero_points)))
     totals = t.weights.fact(filters, _totals, zero_points)
     if (known := t.scalar(zero)) is None:
-        y = t.apply("subtract", y, t.apply("multiply", t.cast(zero, np.float32), per_channel(constant_view(totals), y)))
-    start = (0 if bias is None else bias) - (known or 0) * totals.astype(np.int64)
-    dtype = np.float32 if np.abs(start).max() <= 2**24 else np.int32
+        by_channel = per_channel(constant_view(totals.astype(y.dtype)), y)
+        y = t.apply("subtract", y, t.apply("multiply", t.cast(zero, y.dtype), by_channel))
+    start = (0 if bias is None else bias) - ((known or 0) + offset) * totals.astype(np.int64)
+    dtype = y.dtype if np.abs(start).max() <= 2**24 else np.dtype(np.int32)
     return t.apply("add", t.cast(y, dtype), per_channel(constant_view(start.astype(dtype)), y)) if start.any() else y
+
+
+def _dot_for_columns(t: Tracer, filters: View, zero_points: Sequence[int]) -> Dot | None:
+    """What multiplies the taps of a column at once, if the processor and the filters allow it."""
+    dot, (*kernel, channels) = exact_dot(t.target), filters.shape
+    suits = len(kernel) == 2 and kernel[0] > 1 and all(size <= _MOST_CODE_TAPS for size in kernel)
+    is_possible = dot.group == 4 and suits and channels >= t.target.lanes
+    return dot if is_possible and t.weights.fact(filters, _fit_int8, (*zero_points,)) else None
+
+
+def _fit_int8(taps: Array, zero_points: Sequence[int]) -> bool:
+    centred = _centred(taps, zero_points)
+    return bool(centred.min() >= -128 and centred.max() <= 127)
+
+
+def _columns_in_words(taps: Array, zero_points: Sequence[int]) -> Array:
+    rows = np.pad(_centred(taps, zero_points).astype(np.int8), [(0, -len(taps) % 4), (0, 0), (0, 0)])
+    return np.ascontiguousarray(np.moveaxis(rows.reshape(-1, 4, *taps.shape[1:]), 1, -1)).view(np.int32)[..., 0]
 
 
 def _totals(taps: Array, zero_points: Sequence[int]) -> Array:

@@ -11,6 +11,7 @@ from ort_host_numba_jit.frontend.operators.products import as_matrices
 from ort_host_numba_jit.frontend.operators.quantization import dynamic_quantize_linear, encode, per_tensor
 from ort_host_numba_jit.frontend.rules import FLOAT32, MICROSOFT, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer
+from ort_host_numba_jit.ir.arithmetic import is_fixed
 from ort_host_numba_jit.ir.types import BYTES
 from ort_host_numba_jit.ir.views import View, constant_view
 
@@ -73,7 +74,8 @@ def _for_columns(t: Tracer, parameter: View, b: View) -> View:
 
 
 def _rescale(t: Tracer, sums: View, factor: View, bias: View | None = None) -> View:
-    y = t.apply("multiply", t.cast(sums, np.float32), factor.broadcast(sums.shape))
+    spread = factor.broadcast(sums.shape)
+    y = t.apply("multiply", t.cast(sums, np.float32), t.reshape(factor, []) if is_fixed(factor.size, 1) else spread)
     return t.apply("add", y, bias.broadcast(y.shape)) if bias else y
 
 

@@ -23,6 +23,7 @@ from ort_host_numba_jit.ir.steps.products import (
     IntegerBlockProduct,
     Product,
     QuantizeBlocks,
+    ShallowProduct,
     ThinBlockProduct,
 )
 from ort_host_numba_jit.ir.steps.recurrence import Cell, GruCell, LstmCell, Recurrence
@@ -33,7 +34,7 @@ from ort_host_numba_jit.ir.steps.signals import Fourier
 from ort_host_numba_jit.ir.steps.similarities import Coupling, Decisions, Distances, Search
 from ort_host_numba_jit.ir.steps.tables import ByTable
 from ort_host_numba_jit.ir.steps.trees import TreeField, TreeWalk
-from ort_host_numba_jit.ir.steps.windows import ByPatches, IntegerWinograd, Stencil, Winograd, patch_count
+from ort_host_numba_jit.ir.steps.windows import ByPatches, CodeStencil, IntegerWinograd, Stencil, Winograd, patch_count
 
 __all__ = [
     "Accumulate",
@@ -49,6 +50,7 @@ __all__ = [
     "ByTable",
     "Cache",
     "Cell",
+    "CodeStencil",
     "Count",
     "Coupling",
     "Decisions",
@@ -80,6 +82,7 @@ __all__ = [
     "Repeat",
     "Scatter",
     "Search",
+    "ShallowProduct",
     "Softmax",
     "Stencil",
     "Step",

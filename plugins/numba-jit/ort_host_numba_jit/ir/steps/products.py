@@ -62,6 +62,11 @@ class Product(FusingStep):
         return terms // self.tile.dot.group if isinstance(self.tile, IntegerTile) else terms
 
     @property
+    def cycles(self) -> Dim:
+        """Loading the weights takes about as long as using them for three more rows."""
+        return product(self.batch) * (product(self.rows) + 3) * self.panels * self.tile.vectors * (self.depth // 2 + 4)
+
+    @property
     def left_depth(self) -> list[tuple[Dim, Dim]]:
         """The size and the stride of each summed axis."""
         kept = self.result.out.rank - 1
@@ -88,6 +93,11 @@ class Product(FusingStep):
         is_dense = is_fixed(self.left.strides[-1], 1) and any(is_fixed(stride, 1) for stride in self.right.strides[-2:])
         is_plain = (type(self), type(self.tile)) == (Product, Tile) and self.left.rank == self.result.out.rank
         return is_dense and is_plain and not self.is_packed and not at_least(product(self.rows), 2)
+
+
+@dataclass(frozen=True, eq=False)
+class ShallowProduct(Product):
+    """Its weights are packed, and its epilogue takes the sums of a tile in their registers."""
 
 
 @dataclass(frozen=True, eq=False)

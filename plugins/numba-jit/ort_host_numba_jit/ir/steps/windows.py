@@ -7,7 +7,7 @@ from ort_host.sdk import Window
 from ort_host_numba_jit.ir.arithmetic import ceil_div, product
 from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.steps.base import FusingStep, ReadingStep
-from ort_host_numba_jit.ir.tiles import Tile
+from ort_host_numba_jit.ir.tiles import Dot, Tile
 from ort_host_numba_jit.ir.toom_cook import ToomCook
 from ort_host_numba_jit.ir.views import Shape, View
 
@@ -39,6 +39,26 @@ class Stencil(FusingStep):
     @property
     def multiply_adds(self) -> Dim:
         return self.result.out.size * self.turns * product(window.kernel for window in self.windows)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CodeStencil(Stencil):
+    """A depthwise convolution of an image of codes in integers. Taps outside the source read the code in `fill`.
+
+    An int32 of `weights`, which are [groups, columns, channels], holds the taps of a `dot.group` of rows.
+    """
+
+    dot: Dot
+    fill: View
+
+    @property
+    def operands(self) -> list[View]:
+        return [*super().operands, self.fill]
+
+    @property
+    def multiply_adds(self) -> Dim:
+        down, across = self.windows
+        return self.result.out.size * ceil_div(down.kernel, self.dot.group) * across.kernel
 
 
 @dataclass(frozen=True, eq=False)
