@@ -14,7 +14,7 @@ from ort_host_numba_jit.ir.target import Target
 
 _Depth = TypeVar("_Depth", int, Dim)
 
-_MOST_ROWS = 8  # Each row takes an address register.
+MOST_ROWS = 8  # Each row takes an address register.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Tile:
         # Arm multiplies by one lane of a register, so each row keeps one. On x86 the rows take turns in a single one.
         free = target.registers - vectors
         rows = free // (vectors + 1) if target.is_arm else (free - 1) // vectors
-        return cls(min(rows, _MOST_ROWS), vectors, lanes)
+        return cls(min(rows, MOST_ROWS), vectors, lanes)
 
     @property
     def width(self) -> int:

@@ -18,6 +18,8 @@ from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
 from ort_host_numba_jit.llvm.objects import Module
 from ort_host_numba_jit.runtime.abi import ALIGNMENT
 
+_SHORT_ROW_VECTORS = 4
+
 Word: TypeAlias = "Dim | View | str | Module | list[Word]"
 """A number; a tensor, which takes two words; the address of a symbol or of a routine; or a table of further words."""
 
@@ -61,9 +63,9 @@ class Arguments:
         return size if is_fixed(size) else self.argument(size)
 
     def row_length(self, size: Dim) -> Index:
-        """For a size that vectors run along. The kernel knows whether they leave a rest, and any fixed rest."""
+        """For a size that vectors run along. The kernel knows whether they leave a rest, and all of a short row."""
         lanes = self.target.lanes
-        if is_fixed(size) and (size % lanes or size <= lanes):
+        if is_fixed(size) and size <= (_SHORT_ROW_VECTORS * lanes if size % lanes else lanes):
             return size
         length = self.argument(size)
         length.factor = lanes if is_multiple(size, lanes) else 1

@@ -109,11 +109,11 @@ class BlockProductKernel(ProductKernel):
         self.weights = BlockReader.of(step.weights, a)
 
     def _prepare(self, k: Builder, batch: Sequence[Index], first: Index, last: Index) -> Pointer:
-        assert self.spare is not None
+        assert self.packing
+        tile, spare = self.packing
         with k.loop(first, last) as panel:
-            out = self.spare + (panel - first) * self.panel_rows * self.tile.width
-            self.weights.expand(k, panel, self.tile.width, out)
-        return self.spare
+            self.weights.expand(k, panel, tile.width, spare + (panel - first) * self.panel_rows * tile.width)
+        return spare
 
 
 @emits(ThinBlockProduct)

@@ -21,6 +21,11 @@ def quotient(a: Index, b: Index) -> Index:
     return a // b if isinstance(a, int) and isinstance(b, int) else values.size_quotient(*_as_values(a, b))
 
 
+def how_many(size: Index, step: Index) -> Index:
+    """The steps that cover a size."""
+    return quotient(size + step - 1, step)
+
+
 def _as_values(*indices: Index) -> list[Value]:
     return values.unify(next(index.function for index in indices if isinstance(index, Value)), *indices)
 

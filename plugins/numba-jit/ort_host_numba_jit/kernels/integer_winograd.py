@@ -20,8 +20,7 @@ class IntegerWinogradKernel(PatchKernel):
         super().__init__(step, a, np.int16, _forward, _backward)
 
     def _prepare(self, k: Builder, number: Value, corner: Sequence[Index], patch: Pointer) -> None:
-        with k.loops([axis.points for axis in self.axes]) as index:
-            self._copy(k, corner, index, patch)
+        self.read(k, patch.address(), 0, *corner)
         self._transform(k, patch)
 
     def _finish(self, k: Builder, number: Value, panel: Index, panels: Index, patch: Pointer) -> None:

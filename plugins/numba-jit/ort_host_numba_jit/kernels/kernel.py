@@ -64,8 +64,8 @@ class Launch:
 
 
 def launch(step: Step, target: Target) -> Launch:
-    k = Builder(target)
-    units, tasks, k.hides_counters = k.size(), k.size(), target.is_x86
+    k = kernel_builder(target)
+    units, tasks = k.size(), k.size()
     a = Arguments(k)
     kernel = KERNELS[type(step)](step, a)
     has_long_units = a.cycles > a.units * _LONG_UNIT_CYCLES
@@ -80,8 +80,19 @@ def launch(step: Step, target: Target) -> Launch:
             kernel.emit(k, unravel(unit, a.grid))
         return k.function.module()
 
-    key = repr((type(kernel), vars(kernel), a.grid, has_long_units, k.function.prologue, k.function.lines))
+    key = f"{key_of(kernel, k)} {a.grid} {has_long_units}"
     return Launch(step, Module(key, write), a.words, a.units, a.cycles, a.local_bytes, a.error)
+
+
+def kernel_builder(target: Target) -> Builder:
+    k = Builder(target)
+    k.hides_counters = target.is_x86
+    return k
+
+
+def key_of(kernel: object, k: Builder) -> str:
+    """After its constructor has run."""
+    return repr((type(kernel), vars(kernel), k.function.prologue, k.function.lines))
 
 
 def _stop_if_asked(k: Builder, flag: Atomic) -> None:

@@ -13,7 +13,7 @@ from ort_host_numba_jit.ir.tiles import IntegerTile
 from ort_host_numba_jit.ir.types import HALVES
 from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.code_packing import RowCopier, pack_code_panels
-from ort_host_numba_jit.kernels.indices import IndexCounter, minimum, share
+from ort_host_numba_jit.kernels.indices import IndexCounter, how_many, minimum, share, unravel
 from ort_host_numba_jit.kernels.kernel import emits
 from ort_host_numba_jit.kernels.loops import Strip, write_row
 from ort_host_numba_jit.kernels.row_products import RowProduct
@@ -26,7 +26,7 @@ from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
 class ProductKernel:
     def __init__(self, step: Product, a: Arguments) -> None:
         tile, rows, kept = step.tile, product(step.rows), step.result.out.rank - 1
-        *_, self.chunks, self.blocks = a.divide([*step.batch, step.chunks, step.blocks], step.cycles)
+        a.divide([*step.batch, step.chunks * step.blocks], step.cycles)
         depth, self.copier = step.tile_depth, None
         if depth is None:
             assert isinstance(tile, IntegerTile)
@@ -34,48 +34,48 @@ class ProductKernel:
             depth = [(tile.groups(product(step.left.shape[kept:])), 1)]
         weights = step.right.buffer.dtype if step.is_packed else tile.panel_dtype
         widens = weights in HALVES and not (is_fixed(rows) and rows < FEWEST_WIDENED_TILES * tile.rows)
-        self.tile = tile
+        self.height, self.width = a.argument(tile.rows), a.argument(tile.width)
+        self.width.factor = tile.lanes
         self.multiply = TileProduct(a, tile, rows, depth, weights, prefetches=step.is_packed, widens=widens)
         self.sink, self.right = a.sink(step.result), a.tensor(step.right)
         self.left = a.tensor(step.left.transpose(range(kept)).insert(kept))
+        self.dot = tile.dot if isinstance(tile, IntegerTile) else None
         self.centre = a.tensor(step.centre.insert(0)) if step.centre else None
         self.rows, self.columns = a.sizes(step.rows), a.row_length(step.result.out.shape[-1])
-        self.panel_rows = a.argument(step.depth)
-        self.pitch = step.most_panels_per_block * tile.width
-        self.sums = a.local(tile.dtype, tile.rows * self.pitch)
+        self.chunks = a.argument(step.chunks)
+        self.blocks = a.size(step.blocks) if is_fixed(self.columns) else a.argument(step.blocks)
+        self.panel_rows, pitch = a.argument(step.depth), step.most_panels_per_block * tile.width
+        self.pitch, self.sums = a.argument(pitch), a.local(tile.dtype, tile.rows * pitch)
         self.slabs = _Slabs(step, a) if step.slabs > 1 else None
         block = ceil_div(step.panels, step.blocks) * step.depth * tile.width
-        self.spare = None if step.is_packed else a.local(weights, block)
+        self.packing = None if step.is_packed else (tile, a.local(weights, block))
         self.depth = 0 if step.is_packed else a.row_length(step.right.shape[-2])
         self.widened = a.local(tile.dtype, block) if widens else None
         self.one_row = RowProduct(step, a) if step.may_be_one_row else None
 
     def emit(self, k: Builder, unit: Sequence[Index]) -> None:
-        tile, total, (*batch, chunk, block) = self.tile, product(self.rows), unit
-        first_panel, last_panel = share(block, self.blocks, ceil_div(self.columns, tile.width))
-        first_tile, last_tile = share(chunk, self.chunks, ceil_div(total, tile.rows))
-        panel_count, start, panel_size = (
-            last_panel - first_panel,
-            first_panel * tile.width,
-            self.panel_rows * tile.width,
-        )
-        count = self.columns if is_fixed(self.blocks, 1) else minimum(panel_count * tile.width, self.columns - start)
+        (*batch, part), total, width = unit, product(self.rows), self.width
+        chunk, block = unravel(part, [self.chunks, self.blocks])
+        first_panel, last_panel = share(block, self.blocks, how_many(self.columns, width))
+        first_tile, last_tile = share(chunk, self.chunks, how_many(total, self.height))
+        panel_count, start = last_panel - first_panel, first_panel * width
+        count = self.columns if is_fixed(self.blocks, 1) else minimum(panel_count * width, self.columns - start)
         panels = self._prepare(k, batch, first_panel, last_panel)
-        if self.centre and isinstance(tile, IntegerTile):
+        if self.centre and self.dot:
             centre = self.centre.start.load()
-            self.multiply.centre_on(centre.astype(np.int32) + tile.dot.offset_of(centre.dtype))
-        series = Series(panel_count, panel_size, 0, tile.width)
+            self.multiply.centre_on(centre.astype(np.int32) + self.dot.offset_of(centre.dtype))
+        series = Series(panel_count, self.panel_rows * width, 0, width)
         with self.slabs.each(k) if self.slabs else nullcontext(_Slab(self.panel_rows)) as slab:
-            weights = panels + slab.first_row * tile.width
-            self.multiply.prefetch(weights + panel_count * slab.rows * tile.width, last_tile - first_tile)
-            reading, writing = (IndexCounter(k, self.rows, first_tile * tile.rows) for _ in range(2))
+            weights = panels + slab.first_row * width
+            self.multiply.prefetch(weights + panel_count * slab.rows * width, last_tile - first_tile)
+            reading, writing = (IndexCounter(k, self.rows, first_tile * self.height) for _ in range(2))
 
             def row_at(line: Value) -> Pointer:
                 row = self.left.at([*batch, *reading.next()]) + slab.offset
                 return self.copier.copy(k, row, line) if self.copier else row
 
             with k.loop(first_tile, last_tile) as number:
-                height = minimum(total - number * tile.rows, tile.rows)
+                height = minimum(total - number * self.height, self.height)
                 widened = Widened(self.widened, number - first_tile, last_tile - first_tile) if self.widened else None
                 with k.when(self._has_tiles):
                     self.multiply(k, height, row_at, weights, self.sums, self.pitch, series, slab.length, widened)
@@ -93,9 +93,9 @@ class ProductKernel:
 
     def _write(self, k: Builder, index: Sequence[Index], sums: Pointer, start: Index, count: Index) -> None:
         """Meanwhile it fetches the rows that the next tile's epilogue touches, which then arrive during its product."""
-        tensors = self.sink.tensors if self.rows and not isinstance(self.tile, IntegerTile) else []
+        tensors = self.sink.tensors if self.rows and not self.dot else []
         dense = [each for each in tensors if is_fixed(each.strides[-1], 1) and not is_fixed(each.strides[-2], 0)]
-        following = [each.at([*index[:-1], index[-1] + self.tile.rows]) for each in dense]
+        following = [each.at([*index[:-1], index[-1] + self.height]) for each in dense]
 
         def read(strip: Strip) -> Value:
             strip.prefetch(following)
@@ -105,15 +105,15 @@ class ProductKernel:
 
     def _prepare(self, k: Builder, batch: Sequence[Index], first: Index, last: Index) -> Pointer:
         """Where a block's panels are."""
-        if self.spare is None:
+        if self.packing is None:
             return self.right.at([*batch, first])
-        matrix, shape = self.right.below(batch), (self.depth, self.columns)
+        (tile, spare), matrix, shape = self.packing, self.right.below(batch), (self.depth, self.columns)
         with k.when(self._has_tiles):
-            if isinstance(self.tile, IntegerTile):
-                pack_code_panels(k, self.tile, matrix, shape, [first, last], self.spare)
+            if isinstance(tile, IntegerTile):
+                pack_code_panels(k, tile, matrix, shape, [first, last], spare)
             else:
-                pack_panels(k, self.tile, matrix, shape, [first, last], self.spare)
-        return self.spare
+                pack_panels(k, tile, matrix, shape, [first, last], spare)
+        return spare
 
 
 class _Slab(NamedTuple):
@@ -148,7 +148,7 @@ class _Slabs:
             rows, is_last = self.rows_per_place, first + length == self.size
             yield _Slab(length * rows, first * rows, first * self.stride, length, is_last)
 
-    def add_up(self, k: Builder, slab: _Slab, number: Value, sums: Pointer, pitch: int) -> None:
+    def add_up(self, k: Builder, slab: _Slab, number: Value, sums: Pointer, pitch: Index) -> None:
         """Adds to a tile's sums those of the slabs before."""
         width = self.tile.width
         with k.loop(self.tile.rows) as line:

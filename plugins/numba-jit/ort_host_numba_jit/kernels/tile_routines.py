@@ -10,9 +10,10 @@ import numpy as np
 from ort_host.sdk import DType
 from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed
 from ort_host_numba_jit.ir.sizes import Dim, at_least, is_multiple
-from ort_host_numba_jit.ir.tiles import IntegerTile, RunTile, Tile
+from ort_host_numba_jit.ir.target import Target
+from ort_host_numba_jit.ir.tiles import MOST_ROWS, IntegerTile, RunTile, Tile
 from ort_host_numba_jit.kernels.arguments import Arguments
-from ort_host_numba_jit.kernels.indices import minimum
+from ort_host_numba_jit.kernels.indices import how_many, minimum
 from ort_host_numba_jit.kernels.integer_tiles import multiply_code_tile
 from ort_host_numba_jit.kernels.run_tiles import RunRows
 from ort_host_numba_jit.kernels.tiles import UNROLL, multiply_tile, store_tile
@@ -21,6 +22,7 @@ from ort_host_numba_jit.llvm.builder import CACHE_LINE
 from ort_host_numba_jit.llvm.objects import module_of
 
 FEWEST_WIDENED_TILES = 8
+_MANY_SUMS = 24
 _MANY_TILES = 64  # Beside them, the rows that the last one lacks cost nothing.
 
 
@@ -74,6 +76,7 @@ class _Routine:
     outer_axes: int
     length: int | None
     """Of the last summed axis, if that is compiled in."""
+    unroll: int
     is_unrolled_evenly: bool
     is_contiguous: bool
     prefetches: bool
@@ -85,11 +88,11 @@ class _Routine:
         )
         sizes = [length, *(k.bases[2 * axis] for axis in range(1, self.outer_axes + 1))]
         *outer, (length, stride) = ((size, k.bases[2 * axis + 1]) for axis, size in enumerate(sizes))
-        length.factor = UNROLL if self.is_unrolled_evenly else 1
+        length.factor = self.unroll if self.is_unrolled_evenly else 1
         ahead = k.variable(k.pointer_at(start, np.uint8))
 
         def prefetch() -> None:
-            for _ in range(_fetches_per_turn(self.tile) if self.prefetches else 0):
+            for _ in range(_fetches_per_turn(self.tile, self.unroll) if self.prefetches else 0):
                 k.prefetch(ahead.value, locality=2)
                 ahead.value += step
 
@@ -106,7 +109,7 @@ class _Routine:
                 store_tile(outs, multiply_code_tile(k, self.tile, moved, depth, panel, prefetch))
             else:
                 widened = k.pointer_at(copy, self.tile.dtype) + number * panel_step if self.copies else None
-                store_tile(outs, multiply_tile(k, self.tile, moved, depth, panel, prefetch, widened))
+                store_tile(outs, multiply_tile(k, self.tile, moved, depth, panel, prefetch, widened, self.unroll))
         k.args[_Word.AHEAD] = ahead.value.address()
 
 
@@ -114,7 +117,7 @@ class TileProduct:
     """How a kernel multiplies tiles. What sets one product apart from another stays out of that kernel's code.
 
     The product has `rows` in all, or any number for None. `depth` has the size of each summed axis, and the stride of
-    a row along it.
+    a row along it. One that `is_rare` gets the code that compiles soonest.
     """
 
     def __init__(
@@ -127,21 +130,27 @@ class TileProduct:
         *,
         prefetches: bool = False,
         widens: bool = False,
+        is_rare: bool = False,
     ) -> None:
-        length, stride = depth[-1]
-        unroll = 1 if isinstance(tile, IntegerTile) else UNROLL
-        fixed = length if is_fixed(length) and length < unroll else None
-        shape = weights, len(depth) - 1, fixed, unroll > 1 and is_multiple(length, unroll), is_fixed(stride, 1)
+        (length, stride), unroll = depth[-1], 1 if is_rare else _unroll(tile, a.target)
+
+        def routine(height: int) -> _Routine:
+            own = UNROLL if height == 1 and unroll > 1 else unroll
+            fixed, is_even = length if is_fixed(length) and length < own else None, own > 1 and is_multiple(length, own)
+            shape = len(depth) - 1, fixed, own, is_even, is_fixed(stride, 1)
+            return _Routine(tile, height, weights, *shape, prefetches and height > 1)
+
         heights = _heights(tile, rows)
-        routines = {h: module_of(_Routine(tile, h, *shape, prefetches and h > 1), a.target) for h in heights}
+        routines = {height: module_of(routine(height), a.target) for height in heights}
         chosen = [min((h for h in heights if h >= lines), default=heights[-1]) for lines in range(1, tile.rows + 1)]
-        self._rows, self._fetched = tile.rows, unroll * tile.width * weights.itemsize // _fetches_per_turn(tile)
-        whole = _Routine(tile, tile.rows, *shape, prefetches)
+        self._rows = a.argument(tile.rows)
+        self._fetched = a.argument(unroll * tile.width * weights.itemsize // _fetches_per_turn(tile, unroll))
+        whole = routine(tile.rows)
         widening = [replace(whole, copies=True), replace(whole, weights=tile.dtype)] if widens else []
         self._routines = a.table([*map(routines.__getitem__, chosen), *(module_of(r, a.target) for r in widening)])
         self._depth = a.table([size for axis in depth for size in axis])
         self._length = a.argument(depth[0][0])
-        self._words = a.stack(np.int64, _Word.ROWS + tile.rows)
+        self._words = a.stack(np.int64, _Word.ROWS + MOST_ROWS)
 
     def __repr__(self) -> str:
         return repr(vars(self))
@@ -149,7 +158,7 @@ class TileProduct:
     def prefetch(self, following: Pointer, tiles: Index) -> None:
         """Fetches as many weights as the next tiles read while they do, so that memory and arithmetic overlap."""
         self._words[_Word.AHEAD] = following.address()
-        self._words[_Word.AHEAD_STEP] = minimum(ceil_div(self._fetched, tiles), 2 * CACHE_LINE)
+        self._words[_Word.AHEAD_STEP] = minimum(how_many(self._fetched, tiles), 2 * CACHE_LINE)
 
     def centre_on(self, code: Value) -> None:
         """For a tile that `is_centred`."""
@@ -187,8 +196,15 @@ class TileProduct:
         k.call(self._routines[choice], words, self._depth)
 
 
-def _fetches_per_turn(tile: Tile) -> int:
-    return 1 if isinstance(tile, IntegerTile) else tile.vectors
+def _unroll(tile: Tile, target: Target) -> int:
+    """A step of a large tile is long enough to hide most of the loop's own cost. Arm loads for four steps at once."""
+    if isinstance(tile, IntegerTile):
+        return 1
+    return UNROLL // 2 if target.is_x86 and tile.rows * tile.vectors >= _MANY_SUMS else UNROLL
+
+
+def _fetches_per_turn(tile: Tile, unroll: int) -> int:
+    return 1 if isinstance(tile, IntegerTile) else ceil_div(tile.vectors * unroll, UNROLL)
 
 
 def _heights(tile: Tile, rows: Dim | None) -> list[int]:

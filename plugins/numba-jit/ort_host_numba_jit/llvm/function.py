@@ -11,6 +11,8 @@ from ort_host_numba_jit.ir.target import Target
 _ATTRIBUTES = 'nounwind "no-jump-tables"="true"'  # Those would need relocations of their own.
 # Windows grows a stack only page by page, which LLVM knows of x86 from the triple. macOS wants a chain of frames.
 _ARM_ATTRIBUTES = '"probe-stack"="inline-asm" "frame-pointer"="all"'
+# Tuning for AMD's Zen schedules all code a second time. That is a tenth of LLVM's time, and no kernel is faster for it.
+_ZEN_ATTRIBUTES = '"tune-cpu"="generic"'
 
 
 class Function:
@@ -54,7 +56,8 @@ class Function:
         self.start_block(label)
 
     def module(self) -> str:
-        attributes = f"{_ATTRIBUTES} {_ARM_ATTRIBUTES}" if self.target.is_arm else _ATTRIBUTES
+        own = _ARM_ATTRIBUTES if self.target.is_arm else _ZEN_ATTRIBUTES if self.target.cpu.startswith("znver") else ""
+        attributes = f"{_ATTRIBUTES} {own}".rstrip()
         header = f"define i64 @kernel(ptr %args, ptr %bases, i64 %task, ptr %local) {attributes} {{"
         body = [*self.prologue, *self.lines, "ret i64 0"]
         return "\n".join([f'target triple = "{self.target.triple}"', header, *body, "}", *self._declarations.values()])
