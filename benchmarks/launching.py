@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,7 @@ def _read_until(last: str, process: subprocess.Popen[str]) -> list[str]:
 @cache
 def _compile_to_bytecode() -> None:
     """As pip does on installing, for the peers too. An editable install may have none."""
-    for spec in filter(None, map(find_spec, ("benchmarks", "ort_host", "ort_host_cpu", "ort_host_numba_jit"))):
+    plugins = [entry_point.module.partition(".")[0] for entry_point in entry_points(group="ort_host.providers")]
+    for spec in filter(None, map(find_spec, ("benchmarks", "ort_host", *plugins))):
         for folder in spec.submodule_search_locations or ():
             compileall.compile_dir(folder, quiet=1)

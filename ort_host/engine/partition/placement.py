@@ -22,8 +22,7 @@ class Compiled(NamedTuple):
                 yield from (inner for graph in body.walk() for inner in graph.nodes)
 
 
-@dataclass(frozen=True)
-class Copy:
+class Copy(NamedTuple):
     value: str
     source: Device
     target: Device

@@ -39,7 +39,6 @@ from ort_host.sdk import (
     select_with_bodies,
 )
 from ort_host_internal_testing.device import DEVICE_TYPE, DeviceAllocator, Event, Queue, Stream
-from ort_host_internal_testing.kernels import kernels_of
 
 PREFIX = "InternalTestingEP"
 _DLPACK_EXTENSION = 12
@@ -114,6 +113,8 @@ class InternalTestingExecutionProvider(ExecutionProvider):
 
     @hookimpl
     def kernel_registry(self) -> KernelRegistry:
+        from ort_host_internal_testing.kernels import kernels_of  # The host imports every provider to list it.
+
         return kernels_of(self.type)
 
     @hookimpl

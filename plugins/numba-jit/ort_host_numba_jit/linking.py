@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import reduce
 from itertools import count
 
@@ -63,7 +62,7 @@ def link_executable(
     shapes = [tuple(positions[identity(size)] for size in view.shape) for view in lowered.results]
     updates = _updated_inputs([each.step for each in launches])
     pairs = zip(lowered.outputs, lowered.results, strict=True)
-    outputs = [replace(output, updates=updates.get(view.buffer)) for output, view in pairs]
+    outputs = [output._replace(updates=updates.get(view.buffer)) for output, view in pairs]
     work = size_program(lowered.symbols, [figure for each in launches for figure in _work(each.step)])
     sites = [*map(_site, launches)]
     return Executable(

@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from ort_host.sdk import (
     Allocator,
@@ -15,12 +16,14 @@ from ort_host.sdk import (
     SessionContext,
     hookimpl,
 )
-from ort_host_numba_jit.ir.target import Target
 from ort_host_numba_jit.partition import Partition
 from ort_host_numba_jit.runtime import system
 from ort_host_numba_jit.runtime.results import RecyclingArena
 from ort_host_numba_jit.runtime.store import Store
 from ort_host_numba_jit.runtime.variant import PROVIDER
+
+if TYPE_CHECKING:
+    from ort_host_numba_jit.ir.target import Target
 
 
 class NumbaJitExecutionProvider(ExecutionProvider):

@@ -25,9 +25,10 @@ def likely_gpu() -> str | None:
         return None
     if (sys.platform, platform.machine()) == ("darwin", "arm64"):
         return "mps"
-    build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
+    version = str(Path(spec.origin).with_name("version.py"))
     for field, (kind, files) in _BUILDS.items():
         is_hidden = kind == "cuda" and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-        if build.get(field) and not is_hidden and any(glob.glob(os.path.expandvars(file)) for file in files):
+        has_driver = any(glob.glob(os.path.expandvars(file)) for file in files)
+        if has_driver and not is_hidden and runpy.run_path(version).get(field):
             return kind
     return None

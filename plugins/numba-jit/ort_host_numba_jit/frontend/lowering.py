@@ -1,7 +1,7 @@
 """Walks a partition's nodes for one call, and leaves the steps that compute them for every call like it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -98,8 +98,7 @@ class _Lowering:
         outputs = [Output(view.dtype.name) for view in results]
         for position, name in enumerate(graph.outputs):
             length = self._lengths.get(name)
-            outputs[position] = replace(
-                outputs[position],
+            outputs[position] = outputs[position]._replace(
                 strings=self._strings.get(name, ()),
                 is_ragged=name in self._lengths,
                 length=len(graph.outputs) + lengths.index(length) if length else None,

@@ -7,18 +7,16 @@ import numpy as np
 from ort_host_numba_jit.ir import sizes
 from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed, product
 from ort_host_numba_jit.ir.formulas import Apply, Formula
-from ort_host_numba_jit.ir.steps import Border, Count, Map, TransposingMap, WriteSizes
-from ort_host_numba_jit.ir.types import compute_type
+from ort_host_numba_jit.ir.steps import Border, Count, Map, WriteSizes
 from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.indices import IndexCounter, minimum, share
 from ort_host_numba_jit.kernels.kernel import emits
-from ort_host_numba_jit.kernels.loops import Strip, strip_mine, write_row
-from ort_host_numba_jit.kernels.operands import Sink, Tensor
+from ort_host_numba_jit.kernels.loops import write_row
+from ort_host_numba_jit.kernels.operands import Sink
 from ort_host_numba_jit.kernels.transcendentals import TRANSCENDENTALS
-from ort_host_numba_jit.llvm import Builder, Index, Pointer
+from ort_host_numba_jit.llvm import Builder, Index
 
 _ELEMENTS_PER_UNIT = 4096
-_SIDE = 64
 _SLOW_OPERATIONS = {"power", "remainder", "floor_remainder"}
 
 
@@ -55,45 +53,6 @@ class MapKernel:
         position = IndexCounter(k, self.rows, first)
         with k.loop(first, last):
             write_row(k, self.sink, position.next(), start, count)
-
-
-@emits(TransposingMap)
-class TransposingKernel:
-    """A unit is a square block."""
-
-    def __init__(self, step: TransposingMap, a: Arguments) -> None:
-        out, views = step.result.out, step.result.views
-        *batch, rows, columns = out.shape
-        cycles = out.size * (6 + eighths_of_a_cycle(step.result.formula)) // 8
-        a.divide([*batch, ceil_div(rows, _SIDE), ceil_div(columns, _SIDE)], cycles)
-        self.rows, self.columns, self.sink = a.row_length(rows), a.row_length(columns), a.sink(step.result)
-        self.spares = [a.local(compute_type(view.dtype), _SIDE**2) if step.transposes(view) else None for view in views]
-
-    def emit(self, k: Builder, unit: Sequence[Index]) -> None:
-        *batch, down, across = unit
-        corner = [*batch, down * _SIDE, across * _SIDE]
-        height, width = minimum(self.rows - corner[-2], _SIDE), minimum(self.columns - corner[-1], _SIDE)
-        blocks = []
-        for tensor, spare in zip(self.sink.tensors, self.spares, strict=True):
-            block = Tensor(tensor.at(corner), tensor.strides[-2:])
-            if spare:
-                _transpose(k, block, height, width, spare)
-            blocks.append(Tensor(spare, (_SIDE, 1)) if spare else block)
-        with k.loop(height) as row:
-            write_row(k, Sink(blocks[0], self.sink.epilogue.with_tensors(blocks[1:])), [row], 0, width)
-
-
-def _transpose(k: Builder, block: Tensor, height: Index, width: Index, out: Pointer) -> None:
-    """Columns past the last repeat it."""
-    lanes = k.target.lanes
-    with k.loop(0, width, lanes) as column:
-        starts = [block.at([0, minimum(column + lane, width - 1)]) for lane in range(lanes)]
-
-        def move(strip: Strip) -> None:
-            for number, vector in enumerate(k.transpose([strip.load(start) for start in starts])):
-                (out + (strip.column + number) * _SIDE + column).store(vector)
-
-        strip_mine(k, 0, height, move)
 
 
 @emits(Count)

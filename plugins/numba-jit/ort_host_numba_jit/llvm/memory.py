@@ -56,7 +56,7 @@ class Pointer:
         return np.dtype(f"u{self.dtype.itemsize}") if self.dtype == BOOL or self.dtype in HALVES else self.dtype
 
     def __repr__(self) -> str:
-        return f"{self.dtype}* {self.name}"
+        return f"{self.dtype.type.__name__}* {self.name}"
 
     def _decode(self, name: str, lanes: int) -> Value:
         stored = Value(self.function, name, self._stored, lanes)

@@ -169,7 +169,7 @@ class Value:
         return f"{self.type} {self.name}"
 
     def __repr__(self) -> str:
-        return f"Value({self.dtype} {self.name}, {self.lanes}, {self.factor}, {self.may_be_nan})"
+        return f"Value({self.dtype.type.__name__} {self.name}, {self.lanes}, {self.factor}, {self.may_be_nan})"
 
     @property
     def type(self) -> str:

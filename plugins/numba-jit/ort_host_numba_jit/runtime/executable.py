@@ -1,7 +1,7 @@
 """What the compiler makes and the runtime runs. It is plain data, with no address and no thread count in it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ort_host_numba_jit.runtime.sizes import Signature, SizeProgram
 
@@ -11,8 +11,7 @@ CODE = "code"
 WORK = "multiply_adds", "bytes", "weight_bytes"
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(NamedTuple):
     """Machine code that runs at any page's address."""
 
     image: bytes
@@ -22,8 +21,7 @@ class Code:
     """Where the address of a C function must be written, and its name."""
 
 
-@dataclass(frozen=True)
-class CallSite:
+class CallSite(NamedTuple):
     """What a kernel call is to the user."""
 
     step: str
@@ -37,8 +35,7 @@ class CallSite:
     """The symbol of the user's function that it calls, which explains its statuses itself."""
 
 
-@dataclass(frozen=True)
-class Output:
+class Output(NamedTuple):
     dtype: str
     strings: Sequence[str] = ()
     """If there are any, the kernels compute positions among them."""
@@ -55,8 +52,7 @@ class Output:
         return not (self.strings or self.is_ragged)
 
 
-@dataclass(frozen=True)
-class Executable:
+class Executable(NamedTuple):
     """One variant of a partition. It serves every call that has its `signature` and passes the guards in `sizes`.
 
     The first results of `sizes` are the bytes of scratch memory, the bytes of each thread's local memory, and the

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -97,8 +96,7 @@ def describe(inputs: Sequence[Array], threads: int, deciding: Sequence[int]) -> 
     return [threads, *(size for array in inputs for size in array.shape), *deciding]
 
 
-@dataclass(frozen=True)
-class SizeProgram:
+class SizeProgram(NamedTuple):
     """Straight-line integer arithmetic over registers, which start out as `registers`."""
 
     registers: Sequence[int]
