@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed, round_up
+from ort_host_numba_jit.ir.sizes import typical
 from ort_host_numba_jit.ir.steps import Stencil
 from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.indices import is_within, minimum
@@ -22,7 +23,8 @@ from ort_host_numba_jit.llvm.builder import CACHE_LINE
 
 _MOST_UNROLLED_TAPS = 7
 _MOST_PIXELS = 8
-_TILES_PER_UNIT = 16
+_MOST_TILES_PER_UNIT = 16
+_CHANNELS_PER_UNIT = 2048  # Of all its tiles.
 
 _Weight = TypeVar("_Weight")
 PixelTile = Callable[[Strip], Sequence[Value]]
@@ -37,7 +39,9 @@ class StencilKernel:
         *rows, width, channels = step.result.out.shape
         self.pixels = ceil_div(width, ceil_div(width, _MOST_PIXELS)) if is_fixed(width) else _MOST_PIXELS
         cycles = step.result.out.size * (4 + step.turns * math.prod(window.kernel for window in step.windows)) // 8
-        a.divide([*rows, ceil_div(width, _TILES_PER_UNIT * self.pixels)], cycles)
+        length = self.pixels * min(ceil_div(_CHANNELS_PER_UNIT, max(typical(channels), 1)), _MOST_TILES_PER_UNIT)
+        a.divide([*rows, ceil_div(width, length)], cycles)
+        self.length = a.argument(length)
         self.operation, self.neutral, self.last = (
             step.operation,
             step.neutral,
@@ -57,7 +61,7 @@ class StencilKernel:
         self.totals = None if is_short else a.local(self.dtype, kept)
 
     def emit(self, k: Builder, unit: Sequence[Index]) -> None:
-        (*index, part), length = unit, _TILES_PER_UNIT * self.pixels
+        (*index, part), length = unit, self.length
         with k.loop(part * length, minimum((part + 1) * length, self.width), self.pixels) as first:
             following, combine = self._following([*index, first + self.pixels]), self._tile(k, [*index, first])
 
@@ -134,10 +138,16 @@ class StencilKernel:
                 places.append(output * window.stride - window.before + taps[-1] * window.dilation)
                 loops.enter_context(k.when(is_within(places[-1], size)))
             tap = loops.enter_context(k.loop(last.kernel)) if unrolled < self.last.kernel else 0
-            weights = [strip.load(self.weights.at([*taps, tap + n])) if self.weights else None for n in range(unrolled)]
+            weights = [self._weight([*taps, tap + n], strip) for n in range(unrolled)]
             left = first * last.stride - last.before + tap * last.dilation
             self._combine_row(k, self.source.at([batch, *places]), left, strip, weights, totals)
         return totals
+
+    def _weight(self, taps: Sequence[Index], strip: Strip) -> Value | None:
+        if self.weights is None:
+            return None
+        start = self.weights.at(taps)
+        return start.load() if is_fixed(self.weights.strides[-1], 0) else strip.load(start)
 
     def _combine_row(
         self,

@@ -1,7 +1,9 @@
 import numpy as np
+import onnx
 import pytest
 
-from graphs import node
+import ort_host
+from graphs import make_model, node
 from jit import HOST, OTHER_WIDTHS, check_nodes, launches, lowered_steps
 
 rng = np.random.default_rng(0)
@@ -125,6 +127,35 @@ def test_winograd_serves_any_size_with_the_work_before_and_after_it(kernel, dila
         weights = {"w": floats(maps, channels, *kernel), "b": floats(maps)}
         check_nodes(nodes, *feeds, constants=weights, target=target, tolerance=3e-5)
     assert kinds(programs[0])[0] == "Winograd"
+
+
+def test_layers_of_any_size_and_epilogue_share_winograds_kernel():
+    nodes = [
+        node("Conv", ["x", "u"], ["a"], pads=[1] * 4),
+        node("Sigmoid", ["a"], ["b"]),
+        node("MaxPool", ["b"], ["c"], kernel_shape=[2, 2], strides=[2, 2]),
+        node("Conv", ["c", "w"], ["y"], pads=[1] * 4),
+    ]
+    weights = {"u": floats(32, 24, 3, 3) / 16, "w": floats(64, 32, 3, 3) / 16}
+    with launches() as found:
+        check_nodes(nodes, {"x": floats(2, 24, 48, 48)}, constants=weights, target=HOST.with_vectors(8, 16))
+    first, second = (each for each in found if kinds([each.step]) == ["Winograd"])
+    assert first.module.key == second.module.key
+
+
+def test_a_zero_divisor_in_winograds_epilogue_is_reported():
+    nodes = [
+        node("Conv", ["x", "w"], ["a"], pads=[1] * 4),
+        node("Cast", ["a"], ["b"], to=onnx.TensorProto.INT32),
+        node("Div", ["b", "b"], ["c"]),
+        node("ReduceSum", ["c"], ["y"]),
+    ]
+    feed = {"x": np.zeros((2, 32, 48, 48), np.float32)}
+    session = ort_host.InferenceSession(make_model(nodes, feed, None, {"w": floats(32, 32, 3, 3)}, 21, True))
+    with lowered_steps() as programs, pytest.raises(ort_host.errors.InvalidArgument, match="zero"):
+        session.run(None, feed)
+    [step] = (step for step in programs[0] if kinds([step]) == ["Winograd"])
+    assert step.result.out.dtype == np.int32
 
 
 @pytest.mark.parametrize("target", TARGETS)

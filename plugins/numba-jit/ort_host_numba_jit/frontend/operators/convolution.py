@@ -19,6 +19,7 @@ from ort_host_numba_jit.frontend.operators.images import (
 from ort_host_numba_jit.frontend.operators.integer_convolution import convolve_codes
 from ort_host_numba_jit.frontend.operators.integer_products import joint_scales, multiply_codes, zero_of
 from ort_host_numba_jit.frontend.operators.padding import padded
+from ort_host_numba_jit.frontend.operators.planes import convolve_planes, has_long_rows
 from ort_host_numba_jit.frontend.operators.pooling import slide
 from ort_host_numba_jit.frontend.operators.products import contiguous
 from ort_host_numba_jit.frontend.operators.resizing import repeat
@@ -30,6 +31,8 @@ from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.views import View, constant_view
 from ort_host_numba_jit.runtime.variant import Unsupported
 
+_MOST_PLANES = 4
+
 
 @lowers("Conv", dtypes=FLOAT32)
 def conv(t: Tracer, x: View, w: View, bias: View | None = None, *, group: int = 1) -> View:
@@ -40,6 +43,8 @@ def conv(t: Tracer, x: View, w: View, bias: View | None = None, *, group: int = 
         codes = replace(quantized.codes, shape=x.shape)
         sums = convolve_codes(t, codes, zero_of(quantized), weights.codes, weights.zero_points, None, geometry, group)
         y = _scaled(t, sums, scales)
+    elif _has_few_planes(t, x, w) and has_long_rows(t, geometry) and _is_finite(t, w):
+        y = convolve_planes(t, x, w, geometry, group)
     elif depth == 1 and group > 1:
         x = repeat(t, with_channels_last(t, x), [1, maps // group, *[1] * len(kernel)])
         if not _is_finite(t, w):  # A stencil skips the padding, whose zeros such weights would turn into NaN.
@@ -68,6 +73,12 @@ def operands_of_conv(t: Tracer, x: View, w: View, group: int) -> tuple[View, Vie
 def _scaled(t: Tracer, sums: View, scales: Array) -> View:
     spread = per_channel(constant_view(np.resize(scales, int(sums.shape[1]))), sums)
     return t.apply("multiply", t.cast(sums, np.float32), spread)
+
+
+def _has_few_planes(t: Tracer, x: View, w: View) -> bool:
+    """Whether neither the maps nor the channels would fill enough of a vector, as with the filters of pictures."""
+    maps, _, *kernel = w.shape
+    return maps <= min(t.target.lanes // 2, _MOST_PLANES) and x.shape[1] < t.target.lanes and max(kernel) > 1
 
 
 def _is_finite(t: Tracer, w: View) -> bool:

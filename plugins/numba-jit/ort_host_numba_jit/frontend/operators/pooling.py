@@ -12,6 +12,7 @@ from ort_host.sdk import GraphViewer, InvalidArgument, Node, Window, windows
 from ort_host_numba_jit.frontend.operators.generators import positions
 from ort_host_numba_jit.frontend.operators.images import empty_image, with_channels_last
 from ort_host_numba_jit.frontend.operators.padding import padded
+from ort_host_numba_jit.frontend.operators.planes import has_long_rows, pool_planes
 from ort_host_numba_jit.frontend.operators.reductions import reduce, wide
 from ort_host_numba_jit.frontend.rules import FLOAT32, FLOATS, NUMBERS, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer, check_size, layout_of
@@ -36,23 +37,25 @@ def slide(
     neutral = identity_of(operation, x.dtype)
     extents = [window.output * window.stride + window.kernel * window.dilation for window in geometry]
     check_size(product(x.shape[:2]) * math.prod(extents))
-    is_planar = 2 * x.shape[1] <= t.target.lanes if is_fixed(x.shape[1]) else False
-    if is_planar and weights is None and is_fixed(x.strides[-1], 1) and max(w.kernel for w in geometry) <= _MOST_SHIFTS:
-        return _slide_over_planes(t, x, geometry, operation, neutral)
     kernel, overlaps = [window.kernel for window in geometry], all(window.stride == 1 for window in geometry)
     if weights is None and overlaps and math.prod(kernel) >= _WORTH_SEPARATING * sum(kernel):
         for axis, window in enumerate(geometry):
             unchanged = [Window(1, 1, 1, 0, 0, size) for size in x.shape[2:]]
             x = slide(t, x, [*unchanged[:axis], window, *unchanged[axis + 1 :]], None, operation)
         return x
+    is_planar, has_few_planes = is_fixed(x.strides[-1], 1), is_fixed(x.shape[1]) and 2 * x.shape[1] <= t.target.lanes
+    if weights is None and (is_planar or has_few_planes) and has_long_rows(t, geometry, 1 if has_few_planes else 2):
+        return pool_planes(t, x, geometry, operation, neutral)
+    if weights is None and is_planar and has_few_planes and max(kernel) <= _MOST_SHIFTS:
+        return _combine_shifts(t, x, geometry, operation, neutral)
     out = empty_image(t, x, x.shape[1], [window.output for window in geometry])
     source = with_channels_last(t, x).move_to_end([1])
     t.add(Stencil(Result(out.move_to_end([1])), source, tuple(geometry), weights, operation, neutral, turns))
     return out
 
 
-def _slide_over_planes(t: Tracer, x: View, geometry: Sequence[Window], operation: str, neutral: float) -> View:
-    """For too few channels to fill a vector: combines shifted views, along one axis after another."""
+def _combine_shifts(t: Tracer, x: View, geometry: Sequence[Window], operation: str, neutral: float) -> View:
+    """Combines shifted views, along one axis after another."""
     for axis, window in enumerate(geometry, 2):
         beyond = window.after + (window.stride - 1 if t.node.attributes.get("ceil_mode") else 0)
         x = padded(t, x, {axis: (window.before, beyond)}, None, neutral)
