@@ -1,10 +1,13 @@
-"""Resize with sizes that differ from call to call, GridSample and STFT."""
+"""Resize with sizes that differ from call to call, GridSample, DeformConv and STFT."""
+
+import math
 
 import numpy as np
 import pytest
 
 from graphs import make_model, node, run
-from jit import check, check_nodes, jit_session, lowered_steps
+from jit import HOST, OTHER_WIDTHS, check, check_nodes, jit_session, lowered_steps
+from ort_host.sdk import windows
 
 rng = np.random.default_rng(0)
 TRANSFORMS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
@@ -106,3 +109,23 @@ def test_the_quiet_bins_of_a_spectrum_keep_their_digits():
     model = make_model([node("STFT", ["x", "step", "window"], ["y"])], feeds, None, constants)
     [actual], [expected] = jit_session(model).run(None, feeds), run(model, feeds)
     np.testing.assert_allclose(actual.view(np.complex64), expected.view(np.complex64), rtol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_deformable_convolution_agrees_with_the_cpu_provider(seed):
+    random = np.random.default_rng(seed)
+    rank, group, offset_group = random.choice([1, 2, 2, 3]), *random.integers(1, 3, 2).tolist()
+    kernel, strides, dilations = (random.integers(1, most, rank).tolist() for most in (4, 3, 3))
+    attributes = {"strides": strides, "dilations": dilations, "pads": random.integers(2, size=2 * rank).tolist()}
+    channels, taps = random.choice([2, 18]), math.prod(kernel) * offset_group
+    weights = {"w": random.standard_normal((6, channels // group, *kernel), np.float32), "b": np.arange(6, dtype="f")}
+    feeds = []
+    for batch in (2, 3):
+        sizes = random.integers(6, 12, rank).tolist()
+        outputs = [window.output for window in windows(sizes, kernel, attributes)]
+        shapes = {"x": (channels, *sizes), "offset": (taps * rank, *outputs), "mask": (taps, *outputs)}
+        feeds.append({name: random.standard_normal((batch, *shape), np.float32) for name, shape in shapes.items()})
+        feeds[-1]["offset"].flat[::31] = [1e20, -40, 1][seed % 3]
+    inputs = ["x", "w", "offset", "b", "mask"][: 3 + seed % 3]
+    nodes = [node("DeformConv", inputs, ["y"], group=group, offset_group=offset_group, **attributes)]
+    check_nodes(nodes, *feeds, constants=weights, target=[HOST, *OTHER_WIDTHS][seed % 3])

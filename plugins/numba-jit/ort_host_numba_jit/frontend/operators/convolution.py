@@ -1,6 +1,7 @@
 """Conv and ConvTranspose, as products whose left operand is a view of overlapping windows."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -32,33 +33,47 @@ from ort_host_numba_jit.ir.views import View, constant_view
 from ort_host_numba_jit.runtime.variant import Unsupported
 
 _MOST_PLANES = 4
+_MOST_PHASES = 64
 
 
 @lowers("Conv", dtypes=FLOAT32)
 def conv(t: Tracer, x: View, w: View, bias: View | None = None, *, group: int = 1) -> View:
     quantized, weights = t.codes.quantized(x), t.codes.weights(w, 0)
     x, w, geometry = operands_of_conv(t, x, w, group)
-    maps, depth, *kernel = map(int, w.shape)
     if quantized and weights and (scales := joint_scales(t, quantized, weights, 0)) is not None:
         codes = replace(quantized.codes, shape=x.shape)
         sums = convolve_codes(t, codes, zero_of(quantized), weights.codes, weights.zero_points, None, geometry, group)
         y = _scaled(t, sums, scales)
-    elif _has_few_planes(t, x, w) and has_long_rows(t, geometry) and _is_finite(t, w):
-        y = convolve_planes(t, x, w, geometry, group)
-    elif depth == 1 and group > 1:
-        x = repeat(t, with_channels_last(t, x), [1, maps // group, *[1] * len(kernel)])
-        if not _is_finite(t, w):  # A stencil skips the padding, whose zeros such weights would turn into NaN.
-            x = padded(t, x, {axis: (w.before, w.after) for axis, w in enumerate(geometry, 2)}, channels_last(x.rank))
-            geometry = tuple(replace(window, before=0, after=0) for window in geometry)
-        y = slide(t, x, geometry, contiguous(t, w.select(1, 0).move_to_end([0])))
-    elif maps == depth * group > depth and t.target.lanes % (2 * depth) == 0 and _is_finite(t, w):
-        # Several groups share a vector, of which a product would fill only a part.
-        y = slide(t, x, geometry, t.weights.derived(w, _by_turns), turns=depth)
-    elif group == 1 and (axes := cheapest_transforms(t, x, w, geometry)):
-        y = convolve_transformed(t, x, w, geometry, axes)
     else:
         y = _convolve(t, x, w, geometry, group)
     return t.apply("add", y, per_channel(bias, y)) if bias else y
+
+
+def _convolve(t: Tracer, x: View, w: View, geometry: Sequence[Window], groups: int) -> View:
+    maps, depth, *kernel = map(int, w.shape)
+    if _has_few_planes(t, x, maps) and max(kernel) > 1 and has_long_rows(t, geometry):
+        x, geometry = _for_stencil(t, x, w, geometry, None)
+        return convolve_planes(t, x, w, geometry, groups)
+    if depth == 1 and groups > 1:
+        x = repeat(t, with_channels_last(t, x), [1, maps // groups, *[1] * len(kernel)])
+        x, geometry = _for_stencil(t, x, w, geometry, channels_last(x.rank))
+        return slide(t, x, geometry, contiguous(t, w.select(1, 0).move_to_end([0])))
+    if maps == depth * groups > depth and t.target.lanes % (2 * depth) == 0 and _is_finite(t, w):
+        # Several groups share a vector, of which a product would fill only a part.
+        return slide(t, x, geometry, t.weights.derived(w, _by_turns), turns=depth)
+    if groups == 1 and (axes := cheapest_transforms(t, x, w, geometry)):
+        return convolve_transformed(t, x, w, geometry, axes)
+    return convolve_directly(t, x, w, geometry, groups)
+
+
+def _for_stencil(
+    t: Tracer, x: View, w: View, geometry: Sequence[Window], order: Sequence[int] | None
+) -> tuple[View, Sequence[Window]]:
+    """A stencil skips the padding, whose zeros some weights would turn into NaN. For those it is made part of `x`."""
+    if _is_finite(t, w):
+        return x, geometry
+    margins = {axis: (window.before, window.after) for axis, window in enumerate(geometry, 2)}
+    return padded(t, x, margins, order), [replace(window, before=0, after=0) for window in geometry]
 
 
 def operands_of_conv(t: Tracer, x: View, w: View, group: int) -> tuple[View, View, tuple[Window, ...]]:
@@ -75,10 +90,9 @@ def _scaled(t: Tracer, sums: View, scales: Array) -> View:
     return t.apply("multiply", t.cast(sums, np.float32), spread)
 
 
-def _has_few_planes(t: Tracer, x: View, w: View) -> bool:
+def _has_few_planes(t: Tracer, x: View, maps: int) -> bool:
     """Whether neither the maps nor the channels would fill enough of a vector, as with the filters of pictures."""
-    maps, _, *kernel = w.shape
-    return maps <= min(t.target.lanes // 2, _MOST_PLANES) and x.shape[1] < t.target.lanes and max(kernel) > 1
+    return maps <= min(t.target.lanes // 2, _MOST_PLANES) and x.shape[1] < t.target.lanes
 
 
 def _is_finite(t: Tracer, w: View) -> bool:
@@ -98,7 +112,7 @@ def _with_fixed_channels(t: Tracer, x: View, w: View) -> tuple[View, View]:
     return replace(x, shape=(x.shape[0], int(x.shape[1]), *x.shape[2:])), replace(w, shape=(*map(int, w.shape),))
 
 
-def _convolve(t: Tracer, x: View, w: View, geometry: Sequence[Window], groups: int) -> View:
+def convolve_directly(t: Tracer, x: View, w: View, geometry: Sequence[Window], groups: int) -> View:
     maps, depth, *kernel = map(int, w.shape)
     y = empty_maps(t, x, maps, groups, [window.output for window in geometry])
     # A few planes, such as a picture's colours, are read faster where they are than they are transposed.
@@ -137,6 +151,8 @@ def conv_transpose(t: Tracer, x: View, w: View, bias: View | None = None, *, gro
     if quantized and weights and (scales := joint_scales(t, quantized, weights, 1)) is not None:
         codes, zeros = replace(quantized.codes, shape=x.shape), (zero_of(quantized), weights.zero_points)
         y = _scaled(t, _phase_by_phase(t, codes, weights.codes, geometry, plain, group, zeros), scales)
+    elif _suits_stencils(t, x, w, geometry, plain, group):
+        y, bias = _as_convolutions(t, x, w, bias, geometry, plain, group), None
     else:
         if not _is_finite(t, w):  # The zeros around the input are not the model's, and must not turn into NaN.
             w = t.apply("require_finite", w)
@@ -174,6 +190,37 @@ def _phase_by_phase(
             t.assign(out, multiply_codes(t, sums, left, zero_points[0], right, zero_points[1], None, batch_axes))
         else:
             apply_filters(t, out, left, right, batch_axes)
+    return y
+
+
+def _suits_stencils(
+    t: Tracer, x: View, w: View, geometry: Sequence[Window], plain: Sequence[Window], groups: int
+) -> bool:
+    """As the filters that enlarge each channel by itself do."""
+    channels, maps = map(int, w.shape[:2])
+    has_few_planes = _has_few_planes(t, x, maps * groups) and has_long_rows(t, plain)
+    is_narrow = (channels == groups > 1 and maps == 1) or (groups == 1 and has_few_planes)
+    phases, has_gaps = math.prod(each.stride for each in geometry), any(each.kernel < each.stride for each in geometry)
+    return is_narrow and phases <= _MOST_PHASES and not has_gaps and _is_finite(t, w)
+
+
+def _as_convolutions(
+    t: Tracer, x: View, w: View, bias: View | None, geometry: Sequence[Window], plain: Sequence[Window], groups: int
+) -> View:
+    """One for each phase."""
+    sizes = [own.output * window.stride for own, window in zip(plain, geometry, strict=True)]
+    is_planar = _has_few_planes(t, x, int(w.shape[1]) * groups)
+    x = x if is_planar else with_channels_last(t, x)
+    y = t.empty(x.dtype, [x.shape[0], w.shape[1] * groups, *sizes], None if is_planar else channels_last(x.rank))
+    for phases in itertools.product(*(range(window.stride) for window in geometry)):
+        out, filters, shortened = y, w if groups > 1 else w.transpose([1, 0, *range(2, w.rank)]), []
+        for axis, (phase, window, own) in enumerate(zip(phases, geometry, plain, strict=True), 2):
+            taps = len(range(phase, window.kernel, window.stride))
+            filters = filters.slice(axis, phase + (taps - 1) * window.stride, taps, -window.stride)
+            out = out.slice(axis, phase, own.output, window.stride)
+            shortened.append(replace(own, kernel=taps, before=own.before - (own.kernel - taps) * own.dilation))
+        part = _convolve(t, x, filters, shortened, groups)
+        t.assign(out, t.apply("add", part, per_channel(bias, part)) if bias else part)
     return y
 
 

@@ -30,7 +30,7 @@ def has_long_rows(t: Tracer, geometry: Sequence[Window], vectors: int = 1) -> bo
 
 def pool_planes(t: Tracer, x: View, geometry: Sequence[Window], operation: str, neutral: float) -> View:
     def fill(out: View, source: View, windows: tuple[Window, ...]) -> None:
-        t.add(Stencil(Result(out), source, (_each_of(x.shape[1]), *windows), None, operation, neutral))
+        t.add(Stencil(Result(out), source, (each_of(x.shape[1]), *windows), None, operation, neutral))
 
     return _by_rows(t, x, x.shape[1], geometry, neutral, fill)
 
@@ -54,18 +54,23 @@ def _by_rows(t: Tracer, x: View, maps: Dim, geometry: Sequence[Window], padding:
     *outer, last = geometry
     is_folded = not outer and typical(last.output) >= _FOLDED_FROM
     rows, columns = (ceil_div(last.output, _RUN), _RUN) if is_folded else (1, last.output)
-    reach = (rows * columns - 1) * last.stride + (last.kernel - 1) * last.dilation + 1
-    x = padded(t, x, {x.rank - 1: (last.before, maximum(reach - last.before - x.shape[-1], 0))}, None, padding)
-    x = x if is_fixed(x.strides[-1], 1) else t.copy(x)
+    x = padded_rows(t, x, last, rows * columns, padding)
     source = x.insert(2, last.kernel, last.dilation).slice(x.rank, 0, columns, last.stride)
     if not outer:
-        source, outer = source.insert(3, rows, _RUN * last.stride), [_each_of(rows)]
+        source, outer = source.insert(3, rows, _RUN * last.stride), [each_of(rows)]
     out = t.empty(x.dtype, [x.shape[0], maps, *(window.output for window in outer), columns])
     fill(out.insert(2), source, (_all_of(last.kernel), *outer))
     return out if x.rank > 3 else replace(out.select(2, 0), shape=(*out.shape[:2], last.output))
 
 
-def _each_of(size: Dim) -> Window:
+def padded_rows(t: Tracer, x: View, window: Window, outputs: Dim, padding: float) -> View:
+    """With dense rows that hold all that so many windows read."""
+    reach = (outputs - 1) * window.stride + (window.kernel - 1) * window.dilation + 1
+    x = padded(t, x, {x.rank - 1: (window.before, maximum(reach - window.before - x.shape[-1], 0))}, None, padding)
+    return x if is_fixed(x.strides[-1], 1) else t.copy(x)
+
+
+def each_of(size: Dim) -> Window:
     return Window(1, 1, 1, 0, 0, size)
 
 

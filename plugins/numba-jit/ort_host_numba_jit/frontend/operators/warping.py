@@ -1,11 +1,12 @@
 """GridSample and its grids, and the weighted sums that it shares with Resize."""
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from ort_host.sdk import Array, InvalidArgument, cubic_weights
+from ort_host.sdk import Array, DType, InvalidArgument, cubic_weights
 from ort_host_numba_jit.frontend.operators.lazy import Lazy
 from ort_host_numba_jit.frontend.rules import FLOATS, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer, layout_of
@@ -39,23 +40,34 @@ def grid_sample(t: Tracer, x: View, grid: View, *, align_corners: int, mode: str
         raise InvalidArgument(f"cannot sample with mode '{mode}' and padding_mode '{padding_mode}'")
     if not sizes or grid.rank != x.rank or (grid.shape[0], grid.shape[-1]) != (x.shape[0], len(sizes)) or 0 in sizes:
         raise InvalidArgument(f"a grid of shape {list(grid.shape)} does not fit an input of shape {list(x.shape)}")
-    (batch, channels), count, area = x.shape[:2], product(grid.shape[1:-1]), product(sizes)
-    points, whole = t.reshape(grid, [batch, count, len(sizes)]), np.int32 if area < 2**31 else np.int64
+    points, places = t.reshape(grid, [x.shape[0], product(grid.shape[1:-1]), len(sizes)]), []
+    for axis, size in enumerate(sizes):
+        along = Lazy(t, t.copy(points.select(2, len(sizes) - 1 - axis)))
+        places.append((along + 1) / 2 * (size - 1) if align_corners else ((along + 1) * size - 1) / 2)
+    y = sample(t, x, places, points.shape[1], grid.dtype, mode, padding_mode, align_corners)
+    return t.reshape(y, [*x.shape[:2], *grid.shape[1:-1]])
+
+
+def sample(
+    t: Tracer, x: View, points: Sequence[Lazy], count: Dim, dtype: DType, mode: str, padding: str, align_corners: int
+) -> View:
+    """[batch, channels, count] values of an image. `points` has their [batch, count] places along each of its axes."""
+    batch, channels = x.shape[:2]
+    sizes: tuple[Any, ...] = x.shape[2:]
+    whole = np.int32 if product(sizes) < 2**31 else np.int64
     places: Any = None
     shares = []
-    for axis, size in enumerate(sizes):
+    for axis, (along, size) in enumerate(zip(points, sizes, strict=True)):
         # The taps along each axis of the image have an axis of their own.
-        steps = np.reshape(np.array(_TAPS[mode], grid.dtype), [-1, *[1] * (len(sizes) - axis + 1)])
-        coordinates = Lazy(t, t.copy(points.select(2, len(sizes) - 1 - axis)))
-        index, share = _taps(coordinates, Lazy(t, constant_view(steps)), size, mode, padding_mode, align_corners)
+        steps = np.reshape(np.array(_TAPS[mode], dtype), [-1, *[1] * (len(sizes) - axis + 1)])
+        index, share = _taps(along, Lazy(t, constant_view(steps)), size, mode, padding, align_corners)
         inside = np.minimum(index.astype(whole), size - 1)  # A float may have rounded the last index up.
         places = inside if places is None else places * size + inside
         shares.append(share)
     tables, taps = (places, reduce(np.multiply, shares).astype(x.dtype)), len(_TAPS[mode]) ** len(sizes)
     places, weights = (t.reshape(table.view(), [taps, batch, 1, count]) for table in tables)
     # An element that only stands in for padding must not bring in its infinity.
-    y = blend(t, t.reshape(x, [batch, channels, area]), 2, places, weights, constant_view(np.array(True)))
-    return t.reshape(y, [batch, channels, *grid.shape[1:-1]])
+    return blend(t, t.reshape(x, [batch, channels, product(sizes)]), 2, places, weights, constant_view(np.array(True)))
 
 
 @lowers("AffineGrid", dtypes=FLOATS, known=[1])
@@ -74,9 +86,8 @@ def affine_grid(t: Tracer, theta: View, size: Array, *, align_corners: int) -> V
     return y.astype(theta.dtype).view([0, len(sizes) + 1, *range(1, len(sizes) + 1)])
 
 
-def _taps(coordinates: Any, steps: Lazy, size: Any, mode: str, padding: str, align_corners: int) -> tuple[Any, Any]:
+def _taps(places: Any, steps: Lazy, size: Any, mode: str, padding: str, align_corners: int) -> tuple[Any, Any]:
     """The index and the weight of each tap along one axis."""
-    places = (coordinates + 1) / 2 * (size - 1) if align_corners else ((coordinates + 1) * size - 1) / 2
     if padding == "reflection" and mode == "nearest":
         places = _reflected(places, size, align_corners)
     if (padding == "border" and "cubic" not in mode) or (padding == "reflection" and mode == "nearest"):
