@@ -1,7 +1,8 @@
 """The loop over time of a recurrent layer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.cells import HIDDEN, Operands, Stage, stages_of
 from ort_host_numba_jit.kernels.indices import minimum, share
 from ort_host_numba_jit.kernels.kernel import emits
-from ort_host_numba_jit.kernels.loops import Strip, strip_mine
+from ort_host_numba_jit.kernels.loops import Row, Strip, strip_mine
 from ort_host_numba_jit.kernels.operands import Tensor
 from ort_host_numba_jit.kernels.tile_routines import TileProduct
 from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
@@ -36,7 +37,8 @@ class RecurrenceKernel:
             -1
         ]
         a.error = "sequence_lens must be numbers from 0 to the length of X"
-        self.cell, self.first_backward = step.cell, step.first_backward
+        self.cell, self.first_backward = replace(step.cell, activations=()), step.first_backward
+        self.activations = [*map(a.expression, step.cell.activations)]
         self.tile, self.product = step.tile, TileProduct(a, step.tile, batch, [(size, 1)], step.weights.buffer.dtype)
         self.batch, self.steps, self.size, self.panels = (
             a.size(batch),
@@ -120,6 +122,7 @@ class RecurrenceKernel:
         peepholes = self.peepholes
         return Operands(
             strip.k,
+            activations=[partial(Row(strip.k, each, []), strip) for each in self.activations],
             inputs=lambda gate: read(self.inputs, sequence, time, gate) + read(self.biases, 0, gate),
             memory=lambda gate: strip.load(self._sums(piece, sequence, gate)) + read(self.biases, 1, gate),
             peepholes=(lambda gate: read(peepholes, gate)) if peepholes else None,

@@ -87,6 +87,16 @@ def test_int64_sums_are_exact():
     check_nodes([node("ReduceSum", ["x"], ["y"])], {"x": np.full((3, 7), 2**57 + 1)})
 
 
+@pytest.mark.parametrize("op_type", ["Softmax", "LogSoftmax"])
+@pytest.mark.parametrize("shape", [(2, 21, 5, 37), (700, 3)])
+def test_a_softmax_over_planes_or_short_rows_runs_across_them(op_type, shape):
+    x = np.random.default_rng(0).standard_normal(shape, np.float32) * 30
+    x.flat[::41], x.flat[::211], x.flat[::307], x[0] = -np.inf, np.nan, np.inf, -np.inf
+    with lowered_steps() as programs:
+        check_nodes([node(op_type, ["x"], ["y"], axis=1)], {"x": x}, dynamic=False)
+    assert "Softmax" not in [type(step).__name__ for step in programs[0]]
+
+
 def test_softmax_of_infinities_and_nan():
     x = np.array([[0, -np.inf, 1], [-np.inf] * 3, [np.inf, 0, 1], [np.nan, 0, 1], [-3e38, -3e38, 0]], np.float32)
     each_alone(["Softmax", "LogSoftmax"], ["x"], {"x": x})

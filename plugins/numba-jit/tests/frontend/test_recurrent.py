@@ -97,6 +97,15 @@ def test_a_sequence_length_out_of_range_is_an_error(length):
         jit_session(model).run(None, feed)
 
 
-def test_other_activations_are_left_to_the_cpu_provider():
-    model, _ = layer("RNN", 4, [(2, 2)], activations=["Softsign"])
+@pytest.mark.parametrize(
+    "name", ["Affine", "Elu", "HardSigmoid", "LeakyRelu", "ScaledTanh", "Softplus", "Softsign", "ThresholdedRelu"]
+)
+def test_any_activation_takes_its_own_parameters(name):
+    parameters = {"activation_alpha": [0.3, 0.4, 0.1], "activation_beta": [0.45, 0.2, 0.7]}
+    model, feeds = layer("LSTM", 19, [(4, 3)], "bh", activations=["HardSigmoid", name, name], **parameters)
+    check(model, *feeds)
+
+
+def test_directions_with_different_activations_are_left_to_the_cpu_provider():
+    model, _ = layer("RNN", 4, [(2, 2)], direction="bidirectional", activations=["Softsign", "Tanh"])
     assert operators_on(ort_host.InferenceSession(model, providers=[JIT, CPU]), CPU) == ["RNN"]

@@ -1,4 +1,4 @@
-"""RoiAlign, and the pools of norms."""
+"""RoiAlign, CropAndResize, and the pools of norms."""
 
 import numpy as np
 import pytest
@@ -62,3 +62,30 @@ def test_norms_of_windows_neither_overflow_nor_vanish(p, scale):
     ]
     feeds = [{"x": (rng.standard_normal((2, channels, 7, 9)) * scale).astype(np.float32)} for channels in (19, 2)]
     check_nodes(nodes, *feeds, outputs=["y", "z"])
+
+
+def cropping(feed, size, **attributes):
+    crop = node("CropAndResize", [*feed, "size"], ["y"], domain="com.microsoft", **attributes)
+    return make_model([crop], feed, constants={"size": np.int32(size)}, dynamic=True)
+
+
+def boxes_feed(count, channels):
+    """Some boxes reach outside the image, one is the whole image, and some are turned inside out."""
+    boxes = rng.uniform(-0.2, 1.2, (count, 4)).astype(np.float32)
+    boxes[:1] = 0, 0, 1, 1
+    x = rng.standard_normal((3, channels, 9, 11), np.float32)
+    return {"x": x, "boxes": boxes, "owners": rng.integers(3, size=count, dtype=np.int32)}
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+@pytest.mark.parametrize(("size", "channels"), [([7, 10], 21), ([1, 3], 1), ([2, 1], 3)])
+def test_crops_agree_with_the_cpu_provider(mode, size, channels):
+    feeds = [boxes_feed(count, channels) for count in (9, 1, 0, 40)]
+    check(cropping(feeds[0], size, mode=mode, extrapolation_value=-7.0), *feeds)
+
+
+def test_a_crop_of_an_image_that_is_not_there_is_an_error():
+    feed = boxes_feed(4, 2)
+    feed["owners"][2] = 3
+    with pytest.raises(InvalidArgument, match="3"):
+        jit_session(cropping(feed, [2, 2])).run(None, feed)

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from ort_host.sdk import Activation, GraphViewer, Node
 from ort_host_numba_jit.frontend.operators.declines import checking
 from ort_host_numba_jit.frontend.rules import FLOATS, MICROSOFT, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer
+from ort_host_numba_jit.ir.formulas import Computed, Formula
+from ort_host_numba_jit.ir.steps import Map
 from ort_host_numba_jit.ir.views import View
 from ort_host_numba_jit.runtime.variant import Unsupported
 
@@ -125,6 +129,7 @@ def fast_gelu(t: Tracer, x: View, bias: View | None = None) -> View:
 
 
 _NAMED: dict[str, Callable[..., View]] = {
+    "Affine": lambda t, x, alpha, beta: t.apply("add", t.apply("multiply", x, alpha), beta),
     "Clip": clip,
     "Elu": elu,
     "HardSigmoid": hard_sigmoid,
@@ -132,6 +137,7 @@ _NAMED: dict[str, Callable[..., View]] = {
     "Identity": lambda t, x: x,
     "LeakyRelu": leaky_relu,
     "Relu": relu,
+    "ScaledTanh": lambda t, x, alpha, beta: t.apply("multiply", t.apply("tanh", t.apply("multiply", x, beta)), alpha),
     "Selu": selu,
     "Sigmoid": lambda t, x: t.apply("sigmoid", x),
     "Softplus": lambda t, x: t.apply("softplus", x),
@@ -145,6 +151,17 @@ def apply_named(t: Tracer, x: View) -> View:
     """The activation that the fused node in hand names."""
     activation = Activation.of(t.node)
     return _NAMED[activation.name](t, x, **activation.parameters)
+
+
+def formula_of(t: Tracer, activation: Activation) -> Formula:
+    """As an epilogue of float32 values."""
+    own = Tracer(t.target, t.weights)
+    x = own.empty(np.float32, [])
+    formula = Formula((_NAMED[activation.name](own, x, **activation.parameters),))
+    for step in reversed(own.steps):
+        assert isinstance(step, Map)
+        formula = formula.substitute(step.result.out.buffer, step.result.formula)
+    return formula.substitute(x.buffer, Formula((Computed(),)))
 
 
 def _without_code(node: Node, activation: Activation) -> str | None:

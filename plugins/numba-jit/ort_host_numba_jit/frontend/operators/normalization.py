@@ -9,10 +9,14 @@ from ort_host.sdk import GraphViewer, InvalidArgument, Node, normalize_axes, nor
 from ort_host_numba_jit.frontend.operators.reductions import log_of_weights, mean, reduce, total, wide
 from ort_host_numba_jit.frontend.rules import FLOAT32, FLOATS, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer
-from ort_host_numba_jit.ir.arithmetic import product
+from ort_host_numba_jit.ir.arithmetic import is_fixed, product
 from ort_host_numba_jit.ir.formulas import Formula, Result
+from ort_host_numba_jit.ir.sizes import typical
 from ort_host_numba_jit.ir.steps import Normalize, ReadingStep, Softmax
 from ort_host_numba_jit.ir.views import View
+
+_SHORT_ROW = 4
+_MANY_ROWS = 256
 
 MakeStep = Callable[[Result, Formula], ReadingStep]
 
@@ -32,14 +36,23 @@ def from_axis(t: Tracer, make: MakeStep, x: View, axis: int) -> View:
 
 @lowers("Softmax", "LogSoftmax", dtypes=FLOATS)
 def softmax(t: Tracer, x: View, *, axis: int) -> View:
-    if x.dtype == np.float64:
-        axis = normalize_axis(axis, x.rank)
-        return _wide_softmax(t, x, [axis] if t.node.version >= 13 else range(axis, x.rank))
+    axis = normalize_axis(axis, x.rank)
+    axes = [axis] if t.node.version >= 13 else range(axis, x.rank)
+    if x.dtype == np.float64 or (len(axes) == 1 and _runs_across(t, x, axis)):
+        return _by_reductions(t, x, axes)
     make = partial(Softmax, kind="log" if t.node.op_type == "LogSoftmax" else "plain")
-    return (along_axis if t.node.version >= 13 else from_axis)(t, make, x, normalize_axis(axis, x.rank))
+    return (along_axis if t.node.version >= 13 else from_axis)(t, make, x, axis)
 
 
-def _wide_softmax(t: Tracer, x: View, axes: Sequence[int]) -> View:
+def _runs_across(t: Tracer, x: View, axis: int) -> bool:
+    """Whether vectors are better laid across the rows: these lie side by side, or are many and very short."""
+    length, others = x.shape[axis], [other for other in range(x.rank) if other != axis]
+    if not is_fixed(x.strides[axis], 1):
+        return any(is_fixed(x.strides[other], 1) and typical(x.shape[other]) >= t.target.lanes for other in others)
+    return is_fixed(length) and length <= _SHORT_ROW and typical(x.size) >= length * _MANY_ROWS
+
+
+def _by_reductions(t: Tracer, x: View, axes: Sequence[int]) -> View:
     shifted = t.apply("subtract", x, reduce("maximum", t, x, axes))
     if t.node.op_type == "LogSoftmax":
         return t.apply("subtract", shifted, log_of_weights(t, shifted, axes))

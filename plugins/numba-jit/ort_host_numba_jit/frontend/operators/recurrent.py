@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from ort_host.sdk import Fail, Node, RecurrentForm
+from ort_host_numba_jit.frontend.operators.activations import formula_of
 from ort_host_numba_jit.frontend.operators.declines import checking
 from ort_host_numba_jit.frontend.operators.products import matmul
 from ort_host_numba_jit.frontend.panels import Panels
@@ -20,18 +21,16 @@ _CELLS = {"RNN": Cell, "GRU": GruCell, "LSTM": LstmCell}
 
 
 def _check(node: Node, form: RecurrentForm) -> str | None:
-    own = form.activations[0]
-    if own != form.activations[-1] or not {activation.name for activation in own} <= {"Relu", "Sigmoid", "Tanh"}:
-        return "its activations must be Relu, Sigmoid or Tanh, and the same in both directions"
-    return None
+    return None if form.activations[0] == form.activations[-1] else "its two directions have different activations"
 
 
 @lowers(*_CELLS, since=7, dtypes=FLOAT32, constant=[2], check=checking(RecurrentForm.of, _check))
 def recurrent(t: Tracer, x: View, w: View, r: View, *optional: View | None) -> list[View]:
     biases, lengths, *initial, peepholes = (*optional, None, None, None, None, None)[:5]
     form = RecurrentForm.of(t.node)
-    names = tuple(activation.name.lower() for activation in form.activations[0])
-    cell = _CELLS[form.cell](names, form.clip, form.linear_before_reset or form.input_forget, form.gates, form.states)
+    activations = tuple(formula_of(t, activation) for activation in form.activations[0])
+    variant = form.linear_before_reset or form.input_forget
+    cell = _CELLS[form.cell](activations, form.clip, variant, form.gates, form.states)
     shapes, layout = form.shapes(x.shape, r.shape), form.batch_first
     shaped = partial(_shaped, t, shapes)
     (directions, _, size), (batch,) = shapes["R"], shapes["sequence_lens"]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ort_host_numba_jit.ir.arithmetic import ceil_div
+from ort_host_numba_jit.ir.formulas import Formula
 from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.steps.base import Step
 from ort_host_numba_jit.ir.tiles import Tile
@@ -15,7 +16,7 @@ from ort_host_numba_jit.runtime.abi import LINE_WORDS
 class Cell:
     """A plain RNN. `variant` is the one switch that each of the others has."""
 
-    activations: tuple[str, ...]
+    activations: tuple[Formula, ...]
     clip: float | None
     variant: bool
     gates: int
