@@ -20,7 +20,7 @@ from ort_host_numba_jit.runtime.abi import LINE_WORDS
 
 
 @dataclass(frozen=True)
-class _Piece:
+class Piece:
     """Some sequences and some panels of hidden units, in one direction, at the time step that is run as `number`."""
 
     direction: Index
@@ -39,7 +39,8 @@ class RecurrenceKernel:
         a.error = "sequence_lens must be numbers from 0 to the length of X"
         self.cell, self.first_backward = replace(step.cell, activations=()), step.first_backward
         self.activations = [*map(a.expression, step.cell.activations)]
-        self.tile, self.product = step.tile, TileProduct(a, step.tile, batch, [(size, 1)], step.weights.buffer.dtype)
+        depth = [(step.weights.shape[3], 1)]
+        self.tile, self.product = step.tile, TileProduct(a, step.tile, batch, depth, step.weights.buffer.dtype)
         self.batch, self.steps, self.size, self.panels = (
             a.size(batch),
             a.size(steps),
@@ -58,7 +59,7 @@ class RecurrenceKernel:
         self._check_lengths(k)
 
         def advance(phase: Value, part: Value) -> None:
-            piece = _Piece(direction, sequences, share(part, self.parts, self.panels), phase // len(stages))
+            piece = Piece(direction, sequences, share(part, self.parts, self.panels), phase // len(stages))
             for number, stage in enumerate(stages):
                 with k.when(phase % len(stages) == number):
                     self._multiply(k, stage, piece)
@@ -74,14 +75,14 @@ class RecurrenceKernel:
                 with k.when((length < 0) | (length > self.steps)):
                     k.fail(1)
 
-    def _state(self, piece: _Piece, state: int, sequence: Index, *, is_new: bool) -> Pointer:
+    def _state(self, piece: Piece, state: int, sequence: Index, *, is_new: bool) -> Pointer:
         half = (self.steps - piece.number + int(is_new)) & 1
         return self.states.at([half, state, piece.direction, sequence])
 
-    def _sums(self, piece: _Piece, sequence: Index, gate: Index) -> Pointer:
+    def _sums(self, piece: Piece, sequence: Index, gate: Index) -> Pointer:
         return self.sums + ((sequence - piece.sequences[0]) * self.cell.gates + gate) * self.padded
 
-    def _multiply(self, k: Builder, stage: Stage, piece: _Piece) -> None:
+    def _multiply(self, k: Builder, stage: Stage, piece: Piece) -> None:
         tile, (first, last) = self.tile, piece.sequences
         # Every other time step goes through the weights backwards, and so begins with those that are still cached.
         backwards = (piece.number & 1) == 1
@@ -89,15 +90,20 @@ class RecurrenceKernel:
             gate = k.where(backwards, stage.gates.start + stage.gates.stop - 1 - gate, gate)
             panel = k.where(backwards, sum(piece.panels) - 1 - panel, panel)
             with k.loop(first, last, tile.rows) as top:
-
-                def row_at(line: Value) -> Pointer:
-                    return self._state(piece, stage.source or HIDDEN, top + line, is_new=bool(stage.source))
-
                 weights, out = self.weights.at([piece.direction, gate, panel]), self._sums(piece, top, gate)
                 height, pitch = minimum(last - top, tile.rows), self.cell.gates * self.padded
-                self.product(k, height, row_at, weights, out + panel * tile.width, pitch)
+                out += panel * tile.width
+                self.product(k, height, lambda line: self._row(stage, piece, top + line), weights, out, pitch)
 
-    def _update(self, k: Builder, stage: Stage, piece: _Piece, sequence: Value) -> None:
+    def _row(self, stage: Stage, piece: Piece, sequence: Value) -> Pointer:
+        """What is multiplied."""
+        return self._state(piece, stage.source or HIDDEN, sequence, is_new=bool(stage.source))
+
+    def _memory(self, strip: Strip, piece: Piece, sequence: Value, gate: int) -> Value:
+        """What came of it."""
+        return strip.load(self._sums(piece, sequence, gate))
+
+    def _update(self, k: Builder, stage: Stage, piece: Piece, sequence: Value) -> None:
         steps, size = self.steps, self.size
         is_backward = k.constant(self.first_backward, np.int64) <= piece.direction
         time = k.where(is_backward, steps - 1 - piece.number, piece.number)
@@ -115,7 +121,7 @@ class RecurrenceKernel:
         start, stop = (panel * self.tile.width for panel in piece.panels)
         strip_mine(k, start, (stop if size % self.tile.width == 0 else minimum(stop, size)) - start, visit)
 
-    def _operands(self, strip: Strip, piece: _Piece, sequence: Value, time: Value) -> Operands:
+    def _operands(self, strip: Strip, piece: Piece, sequence: Value, time: Value) -> Operands:
         def read(tensor: Tensor, *index: Index) -> Value:
             return strip.load(tensor.at([piece.direction, *index]), tensor.strides[-1])
 
@@ -124,7 +130,7 @@ class RecurrenceKernel:
             strip.k,
             activations=[partial(Row(strip.k, each, []), strip) for each in self.activations],
             inputs=lambda gate: read(self.inputs, sequence, time, gate) + read(self.biases, 0, gate),
-            memory=lambda gate: strip.load(self._sums(piece, sequence, gate)) + read(self.biases, 1, gate),
+            memory=lambda gate: self._memory(strip, piece, sequence, gate) + read(self.biases, 1, gate),
             peepholes=(lambda gate: read(peepholes, gate)) if peepholes else None,
             old=lambda state: strip.load(self._state(piece, state, sequence, is_new=False)),
             new=lambda state: strip.load(self._state(piece, state, sequence, is_new=True)),

@@ -383,3 +383,19 @@ def test_fused_matmul_transposes_without_a_step(left, right, attributes):
 def test_fused_gemm_is_one_product(attributes):
     gemm = contrib("FusedGemm", "a b c", transB=1, **attributes)
     assert check_steps([gemm], {"a": floats(3, 7)}, constants={"b": floats(9, 7), "c": floats(9)}) == [["Product"]]
+
+
+@pytest.mark.parametrize("columns", [(), (48,)])
+@pytest.mark.parametrize(("past", "outputs"), [("-", "y"), ("past", "y present")])
+def test_quantized_attention_projects_in_integers(columns, past, outputs):
+    constants = {
+        "w": rng.integers(-128, 128, (20, 48), np.int8),
+        "b": floats(48),
+        "w_scale": rng.uniform(0.001, 0.002, columns).astype(np.float32),
+        "w_zero": rng.integers(-3, 3, columns, np.int8),
+    }
+    feed = {"x": rng.integers(0, 256, (2, 9, 20), np.uint8), "mask": np.int32([9, 4]), "past": floats(2, 2, 2, 3, 8)}
+    feed |= {"x_scale": np.array(0.02, np.float32), "x_zero": np.array(120, np.uint8)}
+    attend = contrib("QAttention", f"x w b x_scale w_scale mask x_zero w_zero {past}", outputs, num_heads=2)
+    [steps] = check_steps([attend], feed, constants=constants)
+    assert "Attention" in steps

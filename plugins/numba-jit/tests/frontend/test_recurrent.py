@@ -109,3 +109,51 @@ def test_any_activation_takes_its_own_parameters(name):
 def test_directions_with_different_activations_are_left_to_the_cpu_provider():
     model, _ = layer("RNN", 4, [(2, 2)], direction="bidirectional", activations=["Softsign", "Tanh"])
     assert operators_on(ort_host.InferenceSession(model, providers=[JIT, CPU]), CPU) == ["RNN"]
+
+
+def quantized_layer(size, shapes, dtype, is_by_column, direction):
+    """The weights take their whole range, and the zero points are anywhere in it."""
+    random, limits = np.random.default_rng(size), np.iinfo(dtype)
+    directions = 2 if direction == "bidirectional" else 1
+    each = (directions, 4 * size) if is_by_column else (directions,)
+    constants = {"b": random.standard_normal((directions, 8 * size), np.float32)}
+    for name, depth in (("w", WIDTH), ("r", size)):
+        constants[name] = random.integers(limits.min, limits.max + 1, (directions, depth, 4 * size), dtype)
+        constants[f"{name}_scale"] = random.uniform(0.002, 0.01, each).astype(np.float32) / np.float32(depth**0.5)
+        constants[f"{name}_zero"] = random.integers(limits.min, limits.max + 1, each, dtype)
+    feeds = [
+        {
+            "x": random.standard_normal((steps, batch, WIDTH), np.float32),
+            "h": random.standard_normal((directions, batch, size), np.float32),
+        }
+        for steps, batch in shapes
+    ]
+    inputs = ["x", "w", "r", "b", "", "h", "", "", "w_scale", "w_zero", "r_scale", "r_zero"]
+    attributes = {"domain": "com.microsoft", "hidden_size": size, "direction": direction}
+    lstm = node("DynamicQuantizeLSTM", inputs, ["y", "last_h", "last_c"], **attributes)
+    return make_model([lstm], feeds[0], constants=constants, dynamic=True), feeds
+
+
+@pytest.mark.parametrize("target", [HOST, *OTHER_WIDTHS])
+@pytest.mark.parametrize(
+    ("size", "dtype", "is_by_column", "direction"),
+    [(1, np.int8, False, "forward"), (19, np.uint8, True, "bidirectional"), (70, np.int8, True, "reverse")],
+)
+def test_a_quantized_lstm_rounds_its_states_as_the_cpu_provider_does(size, dtype, is_by_column, direction, target):
+    model, feeds = quantized_layer(size, [(3, 2), (1, 7), (2, 1), (0, 2)], dtype, is_by_column, direction)
+    check(model, *feeds, target=target)
+
+
+def test_threads_share_the_units_of_a_quantized_lstm():
+    model, feeds = quantized_layer(300, [(2, 2)], np.uint8, False, "forward")
+    check(model, *feeds, threads=3)
+
+
+def test_each_chunk_of_a_large_batch_is_quantized_as_a_batch_of_its_own():
+    model, [feed] = quantized_layer(8, [(3, 4 * 8 + 3)], np.int8, False, "forward")
+    feed["x"][0, [0, -1], :2] = -9, 9  # The input's range is that of the whole batch.
+    with lowered_steps() as programs:
+        y = jit_session(model).run(None, feed)[0]
+    [step] = (step for step in programs[0] if type(step).__name__ == "IntegerRecurrence")
+    start = len(y[0, 0]) - len(y[0, 0]) % (step.TILES_PER_CHUNK * step.tile.rows)
+    assert_same(y[:, :, start:], run(model, {name: value[:, start:] for name, value in feed.items()})[0])

@@ -73,6 +73,13 @@ NODES = [
     node("Shape", ["rows"], ["shape"]),
     node("LSTM", ["rows", "gates", "gates"], ["", "hidden"], hidden_size=32),
     node(
+        "DynamicQuantizeLSTM",
+        ["rows", "gate_codes", "gate_codes", *[""] * 5, *["gate_scale", "gate_zero"] * 2],
+        ["", "rounded_hidden"],
+        hidden_size=32,
+        **MICROSOFT,
+    ),
+    node(
         "GroupQueryAttention",
         ["rows", "rows", "rows", "", "", "lengths", "length"],
         ["attended", "keys", "values"],
@@ -140,6 +147,9 @@ WEIGHTS = {
     "scales": floats(10),
     "matrix": rng.integers(-128, 128, (32, 5), np.int8),
     "gates": floats(1, 128, 32) / 8,
+    "gate_codes": rng.integers(-128, 128, (1, 32, 128), np.int8),
+    "gate_scale": np.float32([2**-9]),
+    "gate_zero": np.int8([0]),
 }
 
 

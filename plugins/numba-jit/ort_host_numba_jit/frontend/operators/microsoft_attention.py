@@ -18,11 +18,14 @@ from ort_host_numba_jit.frontend.operators.gathers import gather
 from ort_host_numba_jit.frontend.operators.generators import positions
 from ort_host_numba_jit.frontend.operators.movement import concat
 from ort_host_numba_jit.frontend.operators.products import matmul
+from ort_host_numba_jit.frontend.operators.quantization import per_tensor
+from ort_host_numba_jit.frontend.operators.quantized_products import matmul_integer_to_float
 from ort_host_numba_jit.frontend.rules import FLOAT32, MICROSOFT, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.formulas import Number
 from ort_host_numba_jit.ir.sizes import Dim, same
 from ort_host_numba_jit.ir.steps import Append
+from ort_host_numba_jit.ir.types import BYTES
 from ort_host_numba_jit.ir.views import View
 
 
@@ -68,8 +71,30 @@ def attention(
     attention_bias: View | None = None,
     past_sequence_length: View | None = None,
 ) -> list[View]:
+    return _attend_to_self(t, matmul(t, x, weights), bias, mask, past, attention_bias)
+
+
+@lowers("QAttention", domain=MICROSOFT, dtypes=BYTES, constant=[1, 7], check=checking(AttentionForm.of))
+def quantized_attention(
+    t: Tracer,
+    x: View,
+    weights: View,
+    bias: View,
+    x_scale: View,
+    weight_scale: View,
+    mask: View | None = None,
+    x_zero: View | None = None,
+    weight_zero: View | None = None,
+    past: View | None = None,
+) -> list[View]:
+    qkv = matmul_integer_to_float(t, x, weights, per_tensor(t, x_scale), weight_scale, x_zero, weight_zero)
+    return _attend_to_self(t, qkv, bias, mask, past, None)
+
+
+def _attend_to_self(
+    t: Tracer, qkv: View, bias: View | None, mask: View | None, past: View | None, attention_bias: View | None
+) -> list[View]:
     form = AttentionForm.of(t.node)
-    qkv = matmul(t, x, weights)
     qkv = t.apply("add", qkv, bias.broadcast(qkv.shape)) if bias else qkv
     sizes = form.split_qkv(qkv.shape)
     q, k, v = (split_heads(t, qkv.slice(2, sum(sizes[:n]), size), form.query_heads) for n, size in enumerate(sizes))

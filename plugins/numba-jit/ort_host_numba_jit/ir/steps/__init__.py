@@ -26,7 +26,7 @@ from ort_host_numba_jit.ir.steps.products import (
     ShallowProduct,
     ThinBlockProduct,
 )
-from ort_host_numba_jit.ir.steps.recurrence import Cell, GruCell, LstmCell, Recurrence
+from ort_host_numba_jit.ir.steps.recurrence import Cell, GruCell, IntegerRecurrence, LstmCell, Recurrence
 from ort_host_numba_jit.ir.steps.reductions import Extremes, Normalize, Reduce, Softmax
 from ort_host_numba_jit.ir.steps.repeats import Barrier, Repeat, Turn
 from ort_host_numba_jit.ir.steps.selection import Distinct, Locate
@@ -65,6 +65,7 @@ __all__ = [
     "Gather",
     "GruCell",
     "IntegerBlockProduct",
+    "IntegerRecurrence",
     "IntegerWinograd",
     "JoinParts",
     "Locate",

@@ -7,7 +7,7 @@ from ort_host_numba_jit.ir.arithmetic import ceil_div
 from ort_host_numba_jit.ir.formulas import Formula
 from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.steps.base import Step
-from ort_host_numba_jit.ir.tiles import Tile
+from ort_host_numba_jit.ir.tiles import IntegerTile, Tile
 from ort_host_numba_jit.ir.views import View
 from ort_host_numba_jit.runtime.abi import LINE_WORDS
 
@@ -81,7 +81,7 @@ class Recurrence(Step):
     parts: Dim = 1
 
     @classmethod
-    def counters_shape(cls, directions: int, batch: Dim, tile: Tile) -> list[Dim]:
+    def counters_shape(cls, directions: Dim, batch: Dim, tile: Tile) -> list[Dim]:
         return [directions, ceil_div(batch, cls.TILES_PER_CHUNK * tile.rows), 1 + cls.MOST_PARTS, LINE_WORDS]
 
     @property
@@ -97,3 +97,24 @@ class Recurrence(Step):
     def cycles_per_time_step(self) -> Dim:
         _, batch, _, size = self.out.shape
         return (batch + 3) * self.cell.gates * self.weights.shape[2] * self.tile.width * size // 16
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class IntegerRecurrence(Recurrence):
+    """An LSTM with 8-bit weights. Before each product, a chunk's hidden states are quantized by their own range.
+
+    The further views are [directions, gates, size]. Their integers count from the tile's `shift`.
+    """
+
+    tile: IntegerTile
+    scales: View
+    zero_points: View
+    column_sums: View
+
+    @property
+    def reads(self) -> list[View]:
+        return [*super().reads, self.scales, self.zero_points, self.column_sums]
+
+    @property
+    def cycles_per_time_step(self) -> Dim:
+        return super().cycles_per_time_step // 2
