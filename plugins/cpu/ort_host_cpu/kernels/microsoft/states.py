@@ -78,7 +78,7 @@ def linear_attention(
     for token, _ in enumerate(
         _updates(state, keys, values, kept, None if beta is None else widen(beta).swapaxes(0, 1))
     ):
-        y[:, token] = queries[token].reshape(batch, kv_num_heads, -1, size) @ state
+        y[:, token] = queries[token].reshape(batch, kv_num_heads, heads // kv_num_heads, size) @ state
     present = state.astype(query.dtype if past is None else past.dtype, copy=False)
     return y.reshape(batch, length, heads * values.shape[3]), present
 

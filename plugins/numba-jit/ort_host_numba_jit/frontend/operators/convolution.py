@@ -45,11 +45,11 @@ def conv(t: Tracer, x: View, w: View, bias: View | None = None, *, group: int = 
         sums = convolve_codes(t, codes, zero_of(quantized), weights.codes, weights.zero_points, None, geometry, group)
         y = _scaled(t, sums, scales)
     else:
-        y = _convolve(t, x, w, geometry, group)
+        y = convolve(t, x, w, geometry, group)
     return t.apply("add", y, per_channel(bias, y)) if bias else y
 
 
-def _convolve(t: Tracer, x: View, w: View, geometry: Sequence[Window], groups: int) -> View:
+def convolve(t: Tracer, x: View, w: View, geometry: Sequence[Window], groups: int) -> View:
     maps, depth, *kernel = map(int, w.shape)
     if _has_few_planes(t, x, maps) and max(kernel) > 1 and has_long_rows(t, geometry):
         x, geometry = _for_stencil(t, x, w, geometry, None)
@@ -219,7 +219,7 @@ def _as_convolutions(
             filters = filters.slice(axis, phase + (taps - 1) * window.stride, taps, -window.stride)
             out = out.slice(axis, phase, own.output, window.stride)
             shortened.append(replace(own, kernel=taps, before=own.before - (own.kernel - taps) * own.dilation))
-        part = _convolve(t, x, filters, shortened, groups)
+        part = convolve(t, x, filters, shortened, groups)
         t.assign(out, t.apply("add", part, per_channel(bias, part)) if bias else part)
     return y
 

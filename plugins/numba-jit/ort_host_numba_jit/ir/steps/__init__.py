@@ -32,6 +32,7 @@ from ort_host_numba_jit.ir.steps.repeats import Barrier, Repeat, Turn
 from ort_host_numba_jit.ir.steps.selection import Distinct, Locate
 from ort_host_numba_jit.ir.steps.signals import Fourier
 from ort_host_numba_jit.ir.steps.similarities import Coupling, Decisions, Distances, Search
+from ort_host_numba_jit.ir.steps.states import LinearAttention
 from ort_host_numba_jit.ir.steps.tables import ByTable
 from ort_host_numba_jit.ir.steps.trees import TreeField, TreeWalk
 from ort_host_numba_jit.ir.steps.windows import ByPatches, CodeStencil, IntegerWinograd, Stencil, Winograd, patch_count
@@ -68,6 +69,7 @@ __all__ = [
     "IntegerRecurrence",
     "IntegerWinograd",
     "JoinParts",
+    "LinearAttention",
     "Locate",
     "Lookup",
     "LstmCell",
