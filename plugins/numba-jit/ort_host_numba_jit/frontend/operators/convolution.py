@@ -18,10 +18,10 @@ from ort_host_numba_jit.frontend.operators.integer_convolution import convolve_c
 from ort_host_numba_jit.frontend.operators.integer_products import joint_scales, zero_of
 from ort_host_numba_jit.frontend.operators.padding import padded
 from ort_host_numba_jit.frontend.operators.planes import convolve_planes, has_long_rows
-from ort_host_numba_jit.frontend.operators.pooling import slide
 from ort_host_numba_jit.frontend.operators.products import contiguous
 from ort_host_numba_jit.frontend.operators.resizing import repeat
 from ort_host_numba_jit.frontend.operators.short_convolutions import cheapest_transforms, convolve_transformed
+from ort_host_numba_jit.frontend.operators.sliding import slide
 from ort_host_numba_jit.frontend.rules import FLOAT32, MICROSOFT, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.arithmetic import is_fixed

@@ -8,8 +8,9 @@ from ort_host.sdk import InvalidArgument, normalize_axis, windows
 from ort_host_numba_jit.frontend.operators.activations import leaky_relu
 from ort_host_numba_jit.frontend.operators.movement import concat
 from ort_host_numba_jit.frontend.operators.normalization import along_axis, from_axis
-from ort_host_numba_jit.frontend.operators.pooling import average_pool, global_average_pool, slide
+from ort_host_numba_jit.frontend.operators.pooling import average_pool, global_average_pool
 from ort_host_numba_jit.frontend.operators.quantization import dequantize, per_tensor, quantize
+from ort_host_numba_jit.frontend.operators.sliding import slide
 from ort_host_numba_jit.frontend.rules import MICROSOFT, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.steps import Softmax
