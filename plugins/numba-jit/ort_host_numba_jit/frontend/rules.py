@@ -37,7 +37,8 @@ class Rule:
     One that `gives_labels` may return `Labels` for an output of strings. One that `moves_labels` only selects or
     arranges the elements of its first input, so it may get their positions in place of strings. One that
     `is_ragged` may return `Ragged` results, and so ends a partition. One with a `counted` input begins a partition, and
-    gets the number of its elements that are not zero, as the keyword `count`.
+    gets the number of its elements that are not zero, as the keyword `count`. One with `when` takes the nodes
+    for which that holds away from the rules before it.
     """
 
     function: Callable[..., Any]
@@ -51,6 +52,7 @@ class Rule:
     moves_labels: bool = False
     is_ragged: bool = False
     counted: int | None = None
+    when: Callable[[Node], bool] = lambda node: True
 
     def attributes(self, node: Node) -> dict[str, Any]:
         return {name: node.attributes[name] for name in _keywords(self.function) if name in node.attributes}
@@ -69,7 +71,7 @@ def _keywords(function: Callable[..., Any]) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
 
 
-_RULES: dict[tuple[str, str], Rule] = {}
+_RULES: dict[tuple[str, str], list[Rule]] = {}
 NODE_RULES: WeakKeyDictionary[Node, Rule] = WeakKeyDictionary()
 """The rules of single nodes, which a session's custom kernels serve."""
 
@@ -78,7 +80,8 @@ def lowers(*op_types: str, domain: str = "", **settings: Any) -> Callable[[_Func
     """Registers a function as the `Rule` of some operators."""
 
     def register(function: _Function) -> _Function:
-        _RULES.update({(domain, op_type): Rule(function, **settings) for op_type in op_types})
+        for op_type in op_types:
+            _RULES.setdefault((domain, op_type), []).insert(0, Rule(function, **settings))
         return function
 
     return register
@@ -96,5 +99,5 @@ def counted_input(node: Node) -> str | None:
 def find_rule(node: Node) -> Rule | None:
     if node in NODE_RULES:
         return NODE_RULES[node]
-    rule = _RULES.get((node.domain, node.op_type))
+    rule = next((each for each in _RULES.get((node.domain, node.op_type), ()) if each.when(node)), None)
     return rule if rule and rule.since <= node.version <= _OPSETS[node.domain] else None

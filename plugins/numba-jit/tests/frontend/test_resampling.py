@@ -129,3 +129,24 @@ def test_a_deformable_convolution_agrees_with_the_cpu_provider(seed):
     inputs = ["x", "w", "offset", "b", "mask"][: 3 + seed % 3]
     nodes = [node("DeformConv", inputs, ["y"], group=group, offset_group=offset_group, **attributes)]
     check_nodes(nodes, *feeds, constants=weights, target=[HOST, *OTHER_WIDTHS][seed % 3])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("axes", [[0, 1, 2, 3], [3, 2]])
+def test_one_program_crops_any_region(axes, mode, dtype):
+    random, feeds = np.random.default_rng(0), []
+    for width in (14, 30, 21):
+        edges = np.float32([[0] * 4, [1] * 4])
+        edges[:, 2:] = random.uniform(-0.2, 1.2, (2, 2))
+        feeds.append({"x": random.integers(0, 256, (2, 3, 9, width)).astype(dtype), "roi": edges[:, axes].ravel()})
+    attributes = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 7.75}
+    nodes = [node("Resize", ["x", "roi", "", "sizes"], ["y"], axes=axes, mode=mode, **attributes)]
+    with lowered_steps() as programs:
+        check_nodes(nodes, *feeds, constants={"sizes": np.int64([2, 3, 5, 13])[axes]})
+    assert len(programs) == 1
+
+
+def test_a_crop_without_a_region_spans_the_whole_of_each_axis():
+    resize = node("Resize", ["x", "", "", "sizes"], ["y"], coordinate_transformation_mode="tf_crop_and_resize")
+    check_nodes([resize], {"x": np.arange(12, dtype=np.float32).reshape(3, 4)}, constants={"sizes": [6, 7]})

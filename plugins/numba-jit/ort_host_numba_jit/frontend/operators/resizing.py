@@ -28,8 +28,6 @@ _BLENDED = {*FLOATS, *(dtype for dtype in NUMBERS if dtype.itemsize <= 2)}
 
 
 def _has_code(node: Node, graph: GraphViewer) -> str | None:
-    if node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        return "it has no code for cropping"
     dtype = graph.type_of(node.inputs[0]).dtype
     is_fine = node.attributes["mode"] == "nearest" or dtype is None or dtype in _BLENDED
     return None if is_fine else f"it has no code to interpolate {dtype}"
@@ -47,23 +45,40 @@ def resize(
     return _resize(t, x, _numbers(scales if t.node.version > 10 else roi), _numbers(sizes))
 
 
+def _crops(node: Node) -> bool:
+    return node.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize" and any(node.inputs[1:2])
+
+
+@lowers("Resize", since=11, known=[2, 3], check=_has_code, when=_crops)
+def crop(t: Tracer, x: View, roi: View, scales: Array | None = None, sizes: Array | None = None) -> View:
+    """The region is data, as the boxes of a detector are."""
+    edges = t.apply("require_finite", t.cast(t.reshape(roi, [roi.size]), np.float64))
+    region = [Lazy(t, edges.select(0, number)) for number in range(int(edges.size))]
+    return _resize(t, x, _numbers(scales), _numbers(sizes), region)
+
+
 def _numbers(operand: Array | None) -> Sequence[Any]:
     return () if operand is None else tuple(operand.ravel().tolist())
 
 
-def _resize(t: Tracer, x: View, scales: Sequence[float], sizes: Sequence[Dim]) -> View:
+def _resize(t: Tracer, x: View, scales: Sequence[float], sizes: Sequence[Dim], roi: Sequence[Any] = ()) -> View:
     attributes, dtype = t.node.attributes, x.dtype
-    axes = resized_axes(x.shape, attributes, (), scales, sizes)
+    axes = resized_axes(x.shape, attributes, roi, scales, sizes)
     shape = [resized.output for resized in axes]
     check_fits([*map(hint, shape)], dtype)
     if 0 in shape:
         return t.empty(dtype, shape)
     repeats: list[Dim] = [1] * x.rank
+    outsides: list[View] = []
     for axis in _cheapest_order(x, shape):
         resized, (above, below) = axes[axis], axes[axis].length
         factor = hint(resized.output) // hint(resized.size)
         if is_fixed(resized.size, 1) or (is_fixed(resized.output, 1) and resized.size == 1):
             repeats[axis] = resized.output
+        elif isinstance(resized.start, Lazy):
+            cut: Any = axis_sampling(resized, attributes, partial(Lazy.real, t), partial(Lazy.count, t))
+            x = _sample(t, x, axis, *_computed_tables(t, cut, x))
+            outsides.append(split(cut.outside.view(), [resized.output, *[1] * (x.rank - 1 - axis)]))
         elif factor and _only_repeats(factor, attributes) and same(above, resized.size * factor * below):
             repeats[axis] = factor
         elif all(map(is_fixed, (resized.size, above, below))):
@@ -71,6 +86,8 @@ def _resize(t: Tracer, x: View, scales: Sequence[float], sizes: Sequence[Dim]) -
         else:
             sampling = axis_sampling(resized, attributes, partial(Lazy.real, t), partial(Lazy.count, t))
             x = _sample(t, x, axis, *_computed_tables(t, sampling, x))
+    for outside in outsides:
+        x = t.apply("where", outside, x.dtype.type(attributes["extrapolation_value"]).item(), x)
     if x.dtype != dtype and dtype.kind in "iu":
         limits = np.iinfo(dtype)
         x = t.apply("minimum", t.apply("maximum", t.apply("round", x), limits.min), limits.max)
@@ -82,8 +99,9 @@ def _cheapest_order(x: View, shape: Sequence[Dim]) -> list[int]:
     if x.dtype.kind in "iu":  # The order decides which way a half rounds, so it is that of the cpu provider.
         return sorted(range(x.rank), key=lambda axis: (shape[axis] > x.shape[axis], -axis))
     order = layout_of([x]) or []
-    shrinking = [axis for axis in order if hint(shape[axis]) <= hint(x.shape[axis])]
-    return shrinking + [axis for axis in reversed(order) if axis not in shrinking]
+    shrinking = [axis for axis in order if hint(shape[axis]) < hint(x.shape[axis])]
+    others = [axis for axis in reversed(order) if axis not in shrinking]
+    return shrinking + sorted(others, key=lambda axis: hint(shape[axis]) > hint(x.shape[axis]))
 
 
 def _only_repeats(factor: int, attributes: Mapping[str, Any]) -> bool:
