@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ort_host.sdk import Array
+from ort_host.sdk import Array, DType
 from ort_host_numba_jit.frontend.panels import Panels, aligned_zeros
 from ort_host_numba_jit.ir.arithmetic import ceil_div, round_up
+from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.target import Target
 from ort_host_numba_jit.ir.tiles import BytePairDot, Dot, IntegerTile, MatrixDot, NeonDot, RunTile, VnniDot, WordPairDot
 
@@ -25,7 +26,7 @@ def study(
 ) -> tuple[IntegerTile, Array]:
     """The fastest tile that is exact for any codes times these weights, and their columns' sums as it packs them."""
     fits = int(array.min()) - zero_point >= -128 and int(array.max()) - zero_point <= 127
-    shift = zero_point if fits else 128 * (array.dtype == np.uint8)
+    shift = zero_point if fits else _middle(array.dtype)
     weights = _shifted(array, shift).reshape(math.prod(array.shape[:batch_axes]), -1, array.shape[-1])
     has_matrices = target.has("i8mm") and target.lanes == 4
     dot = MatrixDot(np.dtype(np.uint8)) if has_matrices else fastest_dot(target, weights.swapaxes(0, 1))
@@ -54,6 +55,15 @@ def exact_dot(target: Target) -> Dot:
     if target.has("avx512vnni") or (target.has("avxvnni") and target.lanes < 16):
         return VnniDot(np.dtype(np.uint8))
     return WordPairDot(np.dtype(np.int16))
+
+
+def exact_tile(target: Target, dtype: DType, columns: Dim) -> IntegerTile:
+    """For any weights of a type."""
+    return IntegerTile.of(exact_dot(target), _middle(dtype), columns, target)
+
+
+def _middle(dtype: DType) -> int:
+    return 128 * (dtype == np.uint8)
 
 
 def _cost(tile: IntegerTile, matrix: Array) -> float:

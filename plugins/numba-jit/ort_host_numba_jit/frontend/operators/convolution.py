@@ -16,7 +16,7 @@ from ort_host_numba_jit.frontend.operators.images import (
 )
 from ort_host_numba_jit.frontend.operators.integer_convolution import convolve_codes
 from ort_host_numba_jit.frontend.operators.integer_products import joint_scales, zero_of
-from ort_host_numba_jit.frontend.operators.padding import padded
+from ort_host_numba_jit.frontend.operators.padding import with_padding
 from ort_host_numba_jit.frontend.operators.planes import convolve_planes, has_long_rows
 from ort_host_numba_jit.frontend.operators.products import contiguous
 from ort_host_numba_jit.frontend.operators.resizing import repeat
@@ -65,10 +65,7 @@ def _for_stencil(
     t: Tracer, x: View, w: View, geometry: Sequence[Window], order: Sequence[int] | None
 ) -> tuple[View, Sequence[Window]]:
     """A stencil skips the padding, whose zeros some weights would turn into NaN. For those it is made part of `x`."""
-    if is_finite(t, w):
-        return x, geometry
-    margins = {axis: (window.before, window.after) for axis, window in enumerate(geometry, 2)}
-    return padded(t, x, margins, order), [replace(window, before=0, after=0) for window in geometry]
+    return (x, geometry) if is_finite(t, w) else with_padding(t, x, geometry, order)
 
 
 def operands_of_conv(t: Tracer, x: View, w: View, group: int) -> tuple[View, View, tuple[Window, ...]]:

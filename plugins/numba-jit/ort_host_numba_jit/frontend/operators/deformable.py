@@ -45,7 +45,7 @@ def deform_conv(
         places = Lazy(t, offsets.select(3, axis)) + regular.astype(np.float32)
         points.append(Lazy(t, t.reshape(places.view(), [images, count])))
     planes = with_channels_last(t, t.reshape(x, [images, channels // offset_group, *x.shape[2:]]))
-    samples = sample(t, planes, points, count, x.dtype, "linear", "zeros", 0)
+    samples = sample(t, planes, points, "linear", "zeros", 0)
     if mask:
         samples = t.apply("multiply", samples, t.reshape(mask, [images, 1, count]))
     samples = t.reshape(samples, [batch, channels, taps, product(outputs)])

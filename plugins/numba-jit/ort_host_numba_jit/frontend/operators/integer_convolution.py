@@ -18,7 +18,7 @@ from ort_host_numba_jit.frontend.operators.images import (
 )
 from ort_host_numba_jit.frontend.operators.integer_products import multiply_codes
 from ort_host_numba_jit.frontend.operators.integer_winograd import convolve_patches
-from ort_host_numba_jit.frontend.operators.padding import padded
+from ort_host_numba_jit.frontend.operators.padding import with_padding
 from ort_host_numba_jit.frontend.operators.resizing import repeat
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.formulas import Result
@@ -80,10 +80,9 @@ def _depthwise(
         t.add(CodeStencil(Result(y.move_to_end([1])), x.move_to_end([1]), (*geometry,), words, dot=dot, fill=zero))
     else:  # float32 holds these sums exactly, and is faster than other integer instructions.
         y, offset = empty_image(t, x, *shape, np.float32), 0
-        margins = {axis: (window.before, window.after) for axis, window in enumerate(geometry, 2)}
-        source = padded(t, x, margins, channels_last(x.rank), zero).move_to_end([1])
-        inside = tuple(replace(window, before=0, after=0) for window in geometry)
-        t.add(Stencil(Result(y.move_to_end([1])), source, inside, t.weights.derived(filters, _centred, zero_points)))
+        source, inside = with_padding(t, x, geometry, channels_last(x.rank), zero)
+        centred = t.weights.derived(filters, _centred, zero_points)
+        t.add(Stencil(Result(y.move_to_end([1])), source.move_to_end([1]), inside, centred))
     totals = t.weights.fact(filters, _totals, zero_points)
     if (known := t.scalar(zero)) is None:
         by_channel = per_channel(constant_view(totals.astype(y.dtype)), y)

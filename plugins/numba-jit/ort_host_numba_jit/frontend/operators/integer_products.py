@@ -6,14 +6,14 @@ import numpy as np
 
 from ort_host.sdk import Array
 from ort_host_numba_jit.frontend.codes import Quantized, QuantizedWeights
-from ort_host_numba_jit.frontend.integer_panels import IntegerPanels, exact_dot, study
+from ort_host_numba_jit.frontend.integer_panels import IntegerPanels, exact_tile, study
 from ort_host_numba_jit.frontend.operators.reductions import total
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.arithmetic import is_fixed
 from ort_host_numba_jit.ir.formulas import Result
 from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.steps import Product
-from ort_host_numba_jit.ir.tiles import IntegerTile, RunTile
+from ort_host_numba_jit.ir.tiles import RunTile
 from ort_host_numba_jit.ir.views import View, broadcast_shape, constant_view
 
 _NEAR_THE_LOWEST = 16
@@ -69,7 +69,7 @@ def multiply_computed_codes(t: Tracer, a: View, a_zero: View, b: View, b_zero: V
     if depth == 0:
         return t.assign(out, 0)
     b = b if any(is_fixed(stride, 1) for stride in b.strides[-2:]) else t.copy(b)
-    tile = IntegerTile.of(exact_dot(t.target), 128 * (b.dtype == np.uint8), b.shape[-1], t.target)
+    tile = exact_tile(t.target, b.dtype, b.shape[-1])
     batch_axes = 0 if b.rank == 2 else len(batch)
     left, right = a.broadcast([*batch, *a.shape[-2:]]), b.broadcast([*batch[:batch_axes], *b.shape[-2:]])
     t.add(Product(Result(out), left, right, tile, False, batch_axes))
@@ -90,9 +90,9 @@ def _int32(number: int) -> View:
     return constant_view(np.array(number, np.int32))
 
 
-def joint_scale(x: Quantized | None, y: Quantized | None, depth: Dim) -> float | None:
+def joint_scale(x: Quantized, y: Quantized, depth: Dim) -> float | None:
     """As `joint_scales`, for two tensors that are both computed."""
-    if x is None or y is None or 255 * depth > _MOST_WEIGHT_PER_SUM:
+    if 255 * depth > _MOST_WEIGHT_PER_SUM:
         return None
     return x.scale * y.scale if _SAFE_SCALES[0] < x.scale * y.scale < _SAFE_SCALES[1] else None
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ort_host.sdk import Array, InvalidArgument, normalize_axes
+from ort_host.sdk import Array, InvalidArgument, Window, normalize_axes
 from ort_host_numba_jit.frontend.operators.generators import positions
 from ort_host_numba_jit.frontend.operators.movement import sizes
 from ort_host_numba_jit.frontend.rules import lowers
@@ -69,6 +69,14 @@ def padded(t: Tracer, x: View, margins: Margins, order: Sequence[int] | None, va
         _fill_border(t, out, added, value)
         t.assign(interior, x)
     return out
+
+
+def with_padding(
+    t: Tracer, x: View, geometry: Sequence[Window], order: Sequence[int] | None, value: View | float = 0
+) -> tuple[View, tuple[Window, ...]]:
+    """An image of which the padding of some windows is a part, and those windows without it."""
+    margins = {axis: (window.before, window.after) for axis, window in enumerate(geometry, 2)}
+    return padded(t, x, margins, order, value), tuple(replace(window, before=0, after=0) for window in geometry)
 
 
 def _cropped(x: View, axis: int, before: Dim, after: Dim) -> View:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ort_host.sdk import Array, Fail, InvalidArgument, Node, RecurrentForm
-from ort_host_numba_jit.frontend.integer_panels import IntegerPanels, exact_dot
+from ort_host_numba_jit.frontend.integer_panels import IntegerPanels, exact_tile
 from ort_host_numba_jit.frontend.operators.activations import formula_of
 from ort_host_numba_jit.frontend.operators.declines import checking
 from ort_host_numba_jit.frontend.operators.products import matmul
@@ -18,7 +18,7 @@ from ort_host_numba_jit.frontend.rules import FLOAT32, MICROSOFT, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.steps import Cell, GruCell, IntegerRecurrence, LstmCell, Recurrence
-from ort_host_numba_jit.ir.tiles import IntegerTile, Tile
+from ort_host_numba_jit.ir.tiles import Tile
 from ort_host_numba_jit.ir.views import View, constant_view
 
 _CELLS = {"RNN": Cell, "GRU": GruCell, "LSTM": LstmCell}
@@ -66,7 +66,7 @@ def quantized_lstm(t: Tracer, x: View, w: View, r: View, *others: Any) -> list[V
         spread = np.broadcast_to(t.weights.array(parameter).reshape(directions, -1), (directions, columns))
         return spread.reshape(directions, form.gates, size)
 
-    tile = IntegerTile.of(exact_dot(t.target), 128 * (r.dtype == np.uint8), size, t.target)
+    tile = exact_tile(t.target, r.dtype, size)
     step = partial(
         IntegerRecurrence,
         scales=constant_view(by_column(r_scale).astype(np.float32)),

@@ -77,7 +77,7 @@ def crop_and_resize(
         places = places if axis else places + Lazy(t, starts.insert(1).insert(1)).astype(np.float64)
         points.append(Lazy(t, t.reshape(places.view(), [1, product(shape)])))
     tall = t.reshape(with_channels_last(t, x).transpose([0, 2, 3, 1]), [1, batch * height, width, channels])
-    samples = sample(t, tall.transpose([0, 3, 1, 2]), points, product(shape), np.dtype(np.float64), mode, "border", 0)
+    samples = sample(t, tall.transpose([0, 3, 1, 2]), points, mode, "border", 0)
     crops = split(samples.select(0, 0), [channels, *shape]).transpose([1, 0, 2, 3])
     return t.apply("where", (insides[0] & insides[1]).view().insert(1), crops, extrapolation_value)
 

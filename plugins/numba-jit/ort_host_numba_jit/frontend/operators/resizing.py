@@ -72,20 +72,18 @@ def _resize(t: Tracer, x: View, scales: Sequence[float], sizes: Sequence[Dim], r
     outsides: list[View] = []
     for axis in _cheapest_order(x, shape):
         resized, (above, below) = axes[axis], axes[axis].length
-        factor = hint(resized.output) // hint(resized.size)
+        factor, is_cut = hint(resized.output) // hint(resized.size), isinstance(resized.start, Lazy)
         if is_fixed(resized.size, 1) or (is_fixed(resized.output, 1) and resized.size == 1):
             repeats[axis] = resized.output
-        elif isinstance(resized.start, Lazy):
-            cut: Any = axis_sampling(resized, attributes, partial(Lazy.real, t), partial(Lazy.count, t))
-            x = _sample(t, x, axis, *_computed_tables(t, cut, x))
-            outsides.append(split(cut.outside.view(), [resized.output, *[1] * (x.rank - 1 - axis)]))
-        elif factor and _only_repeats(factor, attributes) and same(above, resized.size * factor * below):
+        elif not is_cut and factor and _only_repeats(factor, attributes) and same(above, resized.size * factor * below):
             repeats[axis] = factor
-        elif all(map(is_fixed, (resized.size, above, below))):
+        elif not is_cut and all(map(is_fixed, (resized.size, above, below))):
             x = _sample(t, x, axis, *_constant_tables(axis_sampling(resized, attributes), x))
         else:
-            sampling = axis_sampling(resized, attributes, partial(Lazy.real, t), partial(Lazy.count, t))
+            sampling: Any = axis_sampling(resized, attributes, partial(Lazy.real, t), partial(Lazy.count, t))
             x = _sample(t, x, axis, *_computed_tables(t, sampling, x))
+            if is_cut:
+                outsides.append(split(sampling.outside.view(), [resized.output, *[1] * (x.rank - 1 - axis)]))
     for outside in outsides:
         x = t.apply("where", outside, x.dtype.type(attributes["extrapolation_value"]).item(), x)
     if x.dtype != dtype and dtype.kind in "iu":

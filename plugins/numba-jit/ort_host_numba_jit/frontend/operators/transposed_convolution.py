@@ -120,8 +120,7 @@ def _as_convolutions(
     for phases in itertools.product(*(range(window.stride) for window in geometry)):
         out, filters, shortened = y, w if groups > 1 else w.transpose([1, 0, *range(2, w.rank)]), []
         for axis, (phase, window, own) in enumerate(zip(phases, geometry, plain, strict=True), 2):
-            taps = len(range(phase, window.kernel, window.stride))
-            filters = filters.slice(axis, phase + (taps - 1) * window.stride, taps, -window.stride)
+            filters, taps = _taps_of_phase(filters, axis, window, phase)
             out = out.slice(axis, phase, own.output, window.stride)
             shortened.append(replace(own, kernel=taps, before=own.before - (own.kernel - taps) * own.dilation))
         part = convolve(t, x, filters, shortened, groups)
@@ -165,12 +164,17 @@ def _for_phases(
     """The operands of a product, with a batch axis for each spatial axis's run of phases."""
     rank = len(geometry)
     for axis, (window, run) in enumerate(zip(geometry, phases, strict=True)):
-        taps = len(range(run.start, window.kernel, window.stride))
         # Each axis that is inserted moves the later ones on.
         place = 2 + 2 * axis
         count = patches.shape[place]
         out = out.insert(1 + axis, len(run), out.strides[place]).slice(place + 1, run.start, count, window.stride)
-        patches = patches.slice(place + rank, patches.shape[place + rank] - taps, taps).insert(1 + axis, len(run))
         filters = filters.insert(1 + axis, len(run), filters.strides[place - 1])
-        filters = filters.slice(place, run.start + (taps - 1) * window.stride, taps, -window.stride)
+        filters, taps = _taps_of_phase(filters, place, window, run.start)
+        patches = patches.slice(place + rank, patches.shape[place + rank] - taps, taps).insert(1 + axis, len(run))
     return out, patches, filters
+
+
+def _taps_of_phase(filters: View, axis: int, window: Window, phase: int) -> tuple[View, int]:
+    """In the order of a plain convolution, and how many they are."""
+    taps = len(range(phase, window.kernel, window.stride))
+    return filters.slice(axis, phase + (taps - 1) * window.stride, taps, -window.stride), taps

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_host.sdk import Array, DType, InvalidArgument, cubic_weights
+from ort_host.sdk import Array, InvalidArgument, cubic_weights
 from ort_host_numba_jit.frontend.operators.lazy import Lazy
 from ort_host_numba_jit.frontend.rules import FLOATS, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer, layout_of
@@ -44,22 +44,20 @@ def grid_sample(t: Tracer, x: View, grid: View, *, align_corners: int, mode: str
     for axis, size in enumerate(sizes):
         along = Lazy(t, t.copy(points.select(2, len(sizes) - 1 - axis)))
         places.append((along + 1) / 2 * (size - 1) if align_corners else ((along + 1) * size - 1) / 2)
-    y = sample(t, x, places, points.shape[1], grid.dtype, mode, padding_mode, align_corners)
+    y = sample(t, x, places, mode, padding_mode, align_corners)
     return t.reshape(y, [*x.shape[:2], *grid.shape[1:-1]])
 
 
-def sample(
-    t: Tracer, x: View, points: Sequence[Lazy], count: Dim, dtype: DType, mode: str, padding: str, align_corners: int
-) -> View:
+def sample(t: Tracer, x: View, points: Sequence[Lazy], mode: str, padding: str, align_corners: int) -> View:
     """[batch, channels, count] values of an image. `points` has their [batch, count] places along each of its axes."""
-    batch, channels = x.shape[:2]
+    (batch, channels), count = x.shape[:2], points[0].shape[1]
     sizes: tuple[Any, ...] = x.shape[2:]
     whole = np.int32 if product(sizes) < 2**31 else np.int64
     places: Any = None
     shares = []
     for axis, (along, size) in enumerate(zip(points, sizes, strict=True)):
         # The taps along each axis of the image have an axis of their own.
-        steps = np.reshape(np.array(_TAPS[mode], dtype), [-1, *[1] * (len(sizes) - axis + 1)])
+        steps = np.reshape(np.array(_TAPS[mode], along.dtype), [-1, *[1] * (len(sizes) - axis + 1)])
         index, share = _taps(along, Lazy(t, constant_view(steps)), size, mode, padding, align_corners)
         inside = np.minimum(index.astype(whole), size - 1)  # A float may have rounded the last index up.
         places = inside if places is None else places * size + inside
