@@ -15,7 +15,7 @@ from ort_host_numba_jit.ir.arithmetic import round_up
 from ort_host_numba_jit.ir.size_programs import size_program
 from ort_host_numba_jit.llvm import codegen
 from ort_host_numba_jit.llvm.linker import link
-from ort_host_numba_jit.llvm.objects import compile_modules, module_of
+from ort_host_numba_jit.llvm.objects import Compilation, module_of
 from ort_host_numba_jit.passes.scratch import ScratchPlan
 from ort_host_numba_jit.runtime import finishing, pool, system
 from ort_host_numba_jit.runtime.loader import LoadedCode
@@ -41,7 +41,14 @@ class Emitted:
 
 
 def object_code(emitter, target):
-    return codegen.object_code(module_of(emitter, target).write(), target)
+    job = codegen.Job(module_of(emitter, target).write(), target)
+    job.generate()
+    return job.object_code()
+
+
+def compile_modules(modules, target, threads=1):
+    with Compilation(target, threads) as compilation:
+        return compilation.objects(modules)
 
 
 def assembly(emitter, target):
@@ -60,7 +67,7 @@ def load(emitter, target=HOST):
 
 
 def install_pool():
-    resident.load(link(compile_modules([module_of(emitter, HOST) for emitter in linking.POOL], HOST)))
+    resident.load(link(compile_modules(linking.pool_modules(HOST), HOST)))
 
 
 def plan_apart(steps):

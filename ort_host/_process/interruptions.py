@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType, TracebackType
 
+_SIGNALS = signal.valid_signals()
+
 
 def is_interruption(error: BaseException) -> bool:
     """Whether an exception, or one that it was raised `from`, is the caller's way to stop the work.
@@ -55,9 +57,9 @@ def _comes_from_caller(error: BaseException) -> bool:
 
 
 def comes_from_signal_handler(error: BaseException) -> bool:
-    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
     # The first frame caught the error. A look at its variables would tie the two in a cycle, and keep its tensors.
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in _SIGNALS} if frames else set()
     return any(frame.f_code in handlers or _is_called_as_handler(frame) for frame in frames)
 
 

@@ -5,9 +5,9 @@ They are counted from the last axis, as broadcasting counts, so they need no ran
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ort_host._process.caching import cached_property
+from ort_host._process.records import Record
 from ort_host.analysis.viewer import GraphViewer, graph_of
 from ort_host.ir.graph import Node
 from ort_host.ir.types import MAX_RANK
@@ -23,8 +23,7 @@ _OTHERS = {"Conv", "Gather", "Gemm", "MatMul", "MatMulInteger", "Reshape", "Slic
 _RULED = _SAME_SHAPE | _BROADCASTING | _OTHERS
 
 
-@dataclass(frozen=True)
-class ProvenShape:
+class ProvenShape(Record):
     """The last axes of a tensor, each with its size or None. If `is_whole`, it has no others."""
 
     sizes: tuple[int | None, ...] = ()

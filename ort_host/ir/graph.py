@@ -7,17 +7,17 @@ reuse. So a graph shares its tables of types and constants with its subgraphs, a
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from ort_host._process.mappings import evict
+from ort_host._process.records import Record
 from ort_host.errors import Fail, InvalidGraph
 from ort_host.ir.schemas import OperatorSchema, SchemaSource
 from ort_host.ir.types import Array, ValueType
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Node:
+class Node(Record, eq=False):
     """One call of an operator. An omitted input or output has the name `""`.
 
     `attributes` holds Python values, the schema's defaults included: numbers, strings, tuples of them, arrays, and
@@ -100,8 +100,7 @@ class Constants(MutableMapping[str, Array]):
         return chosen
 
 
-@dataclass(eq=False, repr=False)
-class Model:
+class Model(Record, eq=False, frozen=False):
     """What all graphs of one model share. `checked_inputs` are those whose shapes every run checks."""
 
     opsets: dict[str, int]
@@ -135,8 +134,7 @@ class Model:
         return Node(node.op_type, node.inputs, node.outputs, attributes, node.domain, node.name, node.opset, schema)
 
 
-@dataclass(eq=False, repr=False)
-class Graph:
+class Graph(Record, eq=False, frozen=False):
     """A graph that rewrites edit in place, by assigning to `nodes`. Nodes are in topological order."""
 
     name: str

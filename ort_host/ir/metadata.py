@@ -1,10 +1,9 @@
 """The description that comes with a model."""
 
-from dataclasses import dataclass
+from ort_host._process.records import Record
 
 
-@dataclass(frozen=True)
-class ModelMetadata:
+class ModelMetadata(Record):
     """What a model says about itself."""
 
     producer_name: str

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
+from ort_host._process.records import Record
 from ort_host.ir.types import ValueType
 
 if TYPE_CHECKING:
@@ -15,8 +16,7 @@ if TYPE_CHECKING:
 TypeRule: TypeAlias = Callable[["Node", Sequence[ValueType]], Sequence[ValueType]]
 
 
-@dataclass(frozen=True, eq=False)
-class OperatorSchema:
+class OperatorSchema(Record, eq=False):
     """One version of an operator. A plugin defines one for each operator that it adds to the standard.
 
     `inputs` and `outputs` name the type parameter at each position, the last one standing for any further ones.
@@ -57,8 +57,7 @@ class Arity(NamedTuple):
     required: Sequence[int]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class StandardSchema(OperatorSchema):
+class StandardSchema(OperatorSchema, kw_only=True):
     """An operator that the onnx package defines."""
 
     allowed_types: Mapping[str, frozenset[str]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from ort_host._process.caching import cached_property
 from ort_host._process.imports import late_import
+from ort_host._process.records import Record
 from ort_host.errors import InvalidGraph
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -92,8 +93,7 @@ def _key(dtype: DType) -> DType | str:
     return dtype.type.__name__ if dtype.type.__module__ == "ml_dtypes" else dtype
 
 
-@dataclass(frozen=True)
-class ValueType:
+class ValueType(Record):
     """A value's type, as far as it is known. `ValueType()` knows nothing.
 
     A tensor has a `dtype` and a `shape`. A sequence or an optional has an `element`; a map has keys of `dtype` and

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto
 
+from ort_host._process.records import Record
 from ort_host.errors import Fail, InvalidGraph
 from ort_host.ir.graph import Constants, Graph, Model, Node
 from ort_host.ir.schemas import StandardSchema
@@ -25,8 +26,7 @@ _FIRST_IR_WITH_INPUT_DEFAULTS = 4
 _CONSTANT_DTYPES = {"value_int": np.int64, "value_float": np.float32, "value_string": object}
 
 
-@dataclass(frozen=True)
-class _Scope:
+class _Scope(Record):
     """What names mean in one graph or one function call. The top graph has depth 0."""
 
     opsets: Mapping[str, int]
@@ -40,8 +40,7 @@ class _Scope:
             raise too_deep()
 
 
-@dataclass(frozen=True)
-class _Body:
+class _Body(Record):
     """A graph attribute. A function may use one many times, and each use gets a copy with names of its own."""
 
     proto: GraphProto

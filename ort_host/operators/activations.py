@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
+from ort_host._process.records import Record
 from ort_host.ir.graph import Node
 
 # Parameters are in the order in which a list of values gives them.
@@ -27,8 +27,7 @@ ACTIVATION_DEFAULTS: Mapping[str, Mapping[str, float]] = {
 }
 
 
-@dataclass(frozen=True)
-class Activation:
+class Activation(Record):
     """A function, by the name of the operator that computes it, with a value for each of its parameters."""
 
     name: str

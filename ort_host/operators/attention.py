@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+from ort_host._process.records import Record
 from ort_host.errors import InvalidArgument
 from ort_host.ir.graph import Node
 from ort_host.operators.geometry import Shape, Size
@@ -13,8 +13,7 @@ _MASKED, _PROBABILITIES = 2, 3
 _LOWEST_FLOAT32 = -3.4028234663852886e38
 
 
-@dataclass(frozen=True)
-class AttentionForm:
+class AttentionForm(Record):
     """`softmax(cap(scale * query @ key) + bias) @ value`, in the same terms for every operator that computes it.
 
     A query sees the keys from `left` before to `right` after its own position, where None is no bound.

@@ -1,10 +1,10 @@
 """How GroupQueryAttention stores its keys and values."""
 
-from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
+from ort_host._process.records import Record
 from ort_host.errors import InvalidArgument
 from ort_host.ir.graph import Node
 from ort_host.ir.types import Array, DType
@@ -14,8 +14,7 @@ _Count = TypeVar("_Count", int, Array)
 _QUANTIZATIONS = ("PER_TENSOR", "PER_CHANNEL")
 
 
-@dataclass(frozen=True)
-class CacheForm:
+class CacheForm(Record):
     """`bits` is 0 for floats. Otherwise a cache holds `round(x / scale)`, and attention reads even new rows from it.
 
     A scale serves the whole cache, or one element of one head. Codes of 8 bits are int8. Those of 4 have 8 added, and

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
+from ort_host._process.records import Record
 from ort_host.errors import InvalidArgument
 from ort_host.ir.graph import Node
 from ort_host.operators.geometry import Size
@@ -15,8 +15,7 @@ _ACTIVATIONS = ("identity", "relu", "gelu", "silu", "swiglu")
 _ROUTER_WEIGHTS = 14
 
 
-@dataclass(frozen=True)
-class ExpertLayer:
+class ExpertLayer(Record):
     """One linear layer of all experts: where its weights, scales, bias and zero points are among a node's inputs.
 
     An expert's weights have a row of `depth` elements for each of the product's `columns`. Old files declare those two
@@ -60,8 +59,7 @@ class ExpertLayer:
         return -(-codes * self.bits // 8)
 
 
-@dataclass(frozen=True)
-class ExpertsForm:
+class ExpertsForm(Record):
     """Each token is the weighted sum of `down(activation(up(token)))` over the `chosen` experts that score highest.
 
     An expert's weight is its share of the softmax over all scores, or the input at `router_weights` if there is one.

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from ort_host._process.records import Record
 from ort_host.errors import InvalidArgument
 from ort_host.ir.graph import Node
 from ort_host.ir.types import Array, DType
@@ -15,8 +15,7 @@ _LISTS = {"strings": object, "int64s": np.int64, "floats": np.float32, "tensor":
 _DEFAULTS = {"O": "default_string", "i": "default_int64", "f": "default_float"}
 
 
-@dataclass(frozen=True, eq=False)
-class FeatureScaling:
+class FeatureScaling(Record, eq=False):
     """Scaler gives `(x - offsets) * scales` in float32. Each has one number, or one for each feature."""
 
     offsets: Array
@@ -34,8 +33,7 @@ class FeatureScaling:
                 raise InvalidArgument(f"{name} has {values.size} entries, which do not fit an input of shape {shape}")
 
 
-@dataclass(frozen=True, eq=False)
-class Imputation:
+class Imputation(Record, eq=False):
     """Imputer puts `values` in the place of `replaced`, which may be NaN."""
 
     replaced: float
@@ -56,8 +54,7 @@ class Imputation:
         return np.asarray(self.values if tuple(shape[-1:]) == self.values.shape else self.values[0]).astype(dtype)
 
 
-@dataclass(frozen=True, eq=False)
-class Encoding:
+class Encoding(Record, eq=False):
     """Each of `keys` stands for one of `values`, whose last entry is for all else, unless that `is_refused`.
 
     Of equal keys the last one counts, and NaN equals NaN. The values of OneHotEncoder are the columns that get a 1.

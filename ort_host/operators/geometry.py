@@ -5,9 +5,9 @@ A size is an int, or any object with an int's arithmetic and comparisons, such a
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from ort_host._process.records import Record
 from ort_host.errors import Fail, InvalidArgument
 
 Size: TypeAlias = Any
@@ -77,8 +77,7 @@ def split_sizes(size: Size, parts: int, requested: Sequence[Size] | None = None)
     return tuple(requested)
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(Record):
     """How a kernel slides along one spatial axis.
 
     Tap `t` of output `o` reads input `o * stride + t * dilation - before`. For a transposed convolution input and

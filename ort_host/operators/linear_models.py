@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
+from ort_host._process.records import Record
 from ort_host.errors import InvalidArgument
 from ort_host.ir.graph import Node
 from ort_host.ir.types import Array
@@ -16,8 +16,7 @@ from ort_host.operators.scores import Scoring
 _KERNELS = ("LINEAR", "POLY", "RBF", "SIGMOID")
 
 
-@dataclass(frozen=True, eq=False)
-class LinearModel:
+class LinearModel(Record, eq=False):
     """A sample's scores are its products with the rows of `weights`, plus `offsets`, rounded to float32.
 
     A classifier that `is_binary` has only the score of its second class. A regressor may give only `signs`, 1 or -1.
@@ -50,8 +49,7 @@ class LinearModel:
         return cls(weights, offsets.astype(np.float32), scoring, is_binary)
 
 
-@dataclass(frozen=True, eq=False)
-class SupportVectorMachine:
+class SupportVectorMachine(Record, eq=False):
     """As libsvm stores it. A sample's similarity to each of `vectors` is the `kernel` function, in float64.
 
     The vectors of a class lie between two of `bounds`, and have a row of `coefficients` against each other class. Two

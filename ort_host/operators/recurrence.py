@@ -1,9 +1,9 @@
 """What the attributes of RNN, GRU and LSTM mean, and the shapes that they ask of the inputs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from ort_host._process.records import Record
 from ort_host.errors import InvalidArgument
 from ort_host.ir.graph import Node
 from ort_host.operators.activations import ACTIVATION_DEFAULTS, Activation
@@ -31,8 +31,7 @@ _ACTIVATIONS = (
 )
 
 
-@dataclass(frozen=True)
-class RecurrentForm:
+class RecurrentForm(Record):
     """A recurrent layer. `backwards` and `activations` have an entry for each direction."""
 
     cell: str

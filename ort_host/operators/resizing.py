@@ -6,12 +6,12 @@ A compiler can trace these formulas: sizes may be symbolic, and numbers and arra
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cmp_to_key, partial
 from typing import Any
 
 import numpy as np
 
+from ort_host._process.records import Record
 from ort_host.errors import InvalidArgument
 from ort_host.ir.types import Array
 from ort_host.operators.geometry import Size, normalize_axes
@@ -21,8 +21,7 @@ _FINEST, _COARSEST = 2**24, 2**10
 _COUNT = partial(np.arange, dtype=np.float64)
 
 
-@dataclass(frozen=True)
-class ResizedAxis:
+class ResizedAxis(Record):
     """An axis that goes from `size` to `output`. `length` is `output` before it was made whole, as a fraction.
 
     `start` and `end` bound the region of interest, which only `tf_crop_and_resize` reads.
@@ -35,8 +34,7 @@ class ResizedAxis:
     end: float = 1.0
 
 
-@dataclass(frozen=True, eq=False)
-class Sampling:
+class Sampling(Record, eq=False):
     """Output `o` is `sum(weights[o] * x[indices[o]])`, or `extrapolation_value` where `outside[o]`.
 
     Every index is within the axis. Mode `nearest` has one tap, of weight 1, and so has an axis that needs no blending.

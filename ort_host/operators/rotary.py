@@ -1,15 +1,14 @@
 """What the attributes of the rotary embeddings mean."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from ort_host._process.records import Record
 from ort_host.errors import InvalidArgument
 from ort_host.ir.graph import Node
 from ort_host.operators.geometry import Size
 
 
-@dataclass(frozen=True)
-class RotaryForm:
+class RotaryForm(Record):
     """Turns the first `width` elements of each head, or all for 0, in pairs of neighbours or of the two halves.
 
     `heads` is 0 where the node does not say. com.microsoft's operator is the one that `reads_wider_caches`.

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
+from ort_host._process.records import Record
 from ort_host.errors import InvalidArgument
 from ort_host.ir.graph import Node
 from ort_host.ir.types import Array
@@ -15,8 +15,7 @@ _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 _LABEL_ATTRIBUTES = {"classlabels_strings": object, "classlabels_int64s": np.int64, "classlabels_ints": np.int64}
 
 
-@dataclass(frozen=True, eq=False)
-class Scoring:
+class Scoring(Record, eq=False):
     """A node's post transform, and its class labels, of which a regressor has none. Scores have a row per sample."""
 
     NEARLY_ZERO: ClassVar[float] = 1e-7  # SOFTMAX_ZERO gives no share to scores up to this size.

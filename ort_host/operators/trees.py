@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from itertools import repeat
 
 import numpy as np
 import numpy.typing as npt
 
+from ort_host._process.records import Record
 from ort_host.errors import InvalidArgument
 from ort_host.ir.graph import Node
 from ort_host.ir.types import Array
@@ -27,8 +27,7 @@ _MODES = {
 _ID_LIMIT = 2**31
 
 
-@dataclass(frozen=True, eq=False)
-class TreeEnsemble:
+class TreeEnsemble(Record, eq=False):
     """All trees of a node, in arrays with an entry for each branch and each leaf.
 
     A row starts at each of `roots` and moves to `children[node, passed]`. It passes a node if its value of
@@ -140,8 +139,7 @@ class TreeEnsemble:
         return labels, self.scoring.both_classes(scores[:, :1], is_probability=self.is_probability)
 
 
-@dataclass(frozen=True)
-class _Nodes:
+class _Nodes(Record):
     """Branches and leaves with ONNX's own modes. `sets` lists the members of each set, ended by NaN."""
 
     roots: Array
@@ -153,8 +151,7 @@ class _Nodes:
     sets: Array
 
 
-@dataclass(frozen=True)
-class _Votes:
+class _Votes(Record):
     leaves: Array
     targets: Array
     weights: Array

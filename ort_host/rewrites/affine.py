@@ -5,18 +5,16 @@ A Div counts only if it is by powers of two, since no other reciprocal is exact.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from ort_host._process.records import Record
 from ort_host.analysis.proofs import FIRST_NUMPY_BROADCAST
 from ort_host.ir.graph import Graph, Node
 from ort_host.ir.types import Array
 from ort_host.rewrites.fold_safety import are_powers_of_two
 
 
-@dataclass(frozen=True)
-class Channels:
+class Channels(Record):
     """Where a tensor's `count` channels lie: on a negative `axis`, among at least `least_rank` axes."""
 
     count: int
@@ -32,8 +30,7 @@ class Channels:
         return constant.astype(np.float64).reshape(-1) if constant.size == 1 or is_per_channel else None
 
 
-@dataclass(frozen=True)
-class Affine:
+class Affine(Record):
     """Both parts are float64, and hold one number or one for each channel."""
 
     scale: Array

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from ort_host._process.records import Record
 from ort_host.analysis.inference import infer_node
 from ort_host.ir.graph import Graph, Node
 from ort_host.ir.schemas import StandardSchema
@@ -18,8 +18,7 @@ Operand: TypeAlias = "Value | Array | Sequence[int] | float | None"
 END = np.iinfo(np.int64).max
 
 
-@dataclass(frozen=True)
-class Value:
+class Value(Record):
     builder: Builder
     name: str
 

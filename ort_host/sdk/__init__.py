@@ -8,6 +8,7 @@ from ort_host._process.forks import delay_forks
 from ort_host._process.imports import lazy_exports
 from ort_host._process.interruptions import is_interruption
 from ort_host._process.limits import check_fits
+from ort_host._process.records import Record
 from ort_host._process.threads import default_thread_count
 from ort_host.analysis.viewer import GraphViewer
 from ort_host.errors import Fail, InvalidArgument
@@ -150,6 +151,7 @@ __all__ = [
     "NodeComputeInfo",
     "OpKernelInfo",
     "OperatorSchema",
+    "Record",
     "RecurrentForm",
     "RotaryForm",
     "Run",

@@ -1,9 +1,9 @@
 """Claims on nodes, and what compiling a claim takes and gives."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from ort_host._process.records import Record
 from ort_host.analysis.viewer import GraphViewer
 from ort_host.ir.graph import Node
 from ort_host.ir.types import Array
@@ -11,32 +11,28 @@ from ort_host.sdk._kernels import KernelRegistry, describe_signature, find_kerne
 from ort_host.sdk._provider import ExecutionProvider
 
 
-@dataclass(frozen=True)
-class MetaDef:
+class MetaDef(Record):
     """Names the node that stands in for a compiled claim. The host makes up a name that is left empty."""
 
     name: str = ""
     domain: str = "ort_host"
 
 
-@dataclass(frozen=True)
-class ComputeCapability:
+class ComputeCapability(Record):
     """A claim. With a `metadef` its nodes are fused and compiled; without, its one node runs a registry kernel."""
 
     nodes: Sequence[Node]
     metadef: MetaDef | None = None
 
 
-@dataclass(frozen=True)
-class FusedNodeAndGraph:
+class FusedNodeAndGraph(Record):
     """A claim to compile. `graph` holds its nodes and its constants, and has the inputs and outputs of `fused_node`."""
 
     fused_node: Node
     graph: GraphViewer
 
 
-@dataclass(frozen=True)
-class NodeComputeInfo:
+class NodeComputeInfo(Record):
     """How to run a fused node.
 
     `compute` takes the inputs by position and returns a tuple or list of the outputs. It may be called from several
@@ -62,8 +58,7 @@ class NodeComputeInfo:
     repeat: Callable[..., list[Any] | None] | None = None
 
 
-@dataclass(frozen=True)
-class SavedPartition:
+class SavedPartition(Record):
     """What a provider keeps of a compiled partition for later processes.
 
     `arrays` are contiguous and numeric, and never change. The host stores each once, and gives them back mapped

@@ -1,9 +1,10 @@
 """All that a kernel is told when it is built."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, TypeVar
 
+from ort_host._process.records import Record
 from ort_host.errors import Fail, InvalidGraph
 from ort_host.ir.graph import Node
 from ort_host.ir.types import Array, ValueType
@@ -16,8 +17,7 @@ from ort_host.sdk._transfers import DataTransferManager
 _Attribute = TypeVar("_Attribute")
 
 
-@dataclass(frozen=True, eq=False)
-class OpKernelInfo:
+class OpKernelInfo(Record, eq=False):
     """Made by the host, for one node.
 
     `subgraphs` has a function for each body of a control-flow node. Such a node's kernel is called with further

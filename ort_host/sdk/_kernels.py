@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ort_host._process.caching import cached_property
+from ort_host._process.records import Record
 from ort_host.analysis.viewer import GraphViewer
 from ort_host.errors import Fail, InvalidGraph
 from ort_host.ir.graph import Node
@@ -22,8 +23,7 @@ Compute: TypeAlias = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True, eq=False)
-class KernelDef:
+class KernelDef(Record, eq=False):
     """Which nodes a kernel serves: operator versions `since` to `until`, and these dtypes for each type parameter.
 
     The positions in `cpu_inputs` and `cpu_outputs` are in host memory whatever the provider's device.

@@ -8,13 +8,14 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
 from ort_host._process.enums import Named
+from ort_host._process.records import Record
 from ort_host.ir.types import Array, DType, as_dtype
 
 ALIGNMENT = 64
@@ -65,8 +66,7 @@ VENDOR_IDS = {"cuda": 0x10DE, "xpu": 0x8086, "mps": 0x106B}
 _NAMED_DEVICES = {"Cuda": "cuda", "CudaPinned": "cuda"}
 
 
-@dataclass(frozen=True)
-class MemoryInfo:
+class MemoryInfo(Record):
     """Describes an allocator. Two with equal descriptions are duplicates."""
 
     name: str
@@ -119,8 +119,7 @@ def device_type_of(kind: str, vendor_id: int) -> str:
     return next((name for name, known in VENDOR_IDS.items() if known == vendor_id), "cuda")
 
 
-@dataclass(frozen=True, eq=False)
-class DeviceTensor:
+class DeviceTensor(Record, eq=False):
     """A contiguous tensor outside host memory. Only its device's providers know what `buffer` is.
 
     Its memory is reused once the last reference is gone, so queued work must hold on to the tensors that it uses.
@@ -169,8 +168,7 @@ def device_of(value: object) -> Device:
     return value.device if isinstance(value, DeviceTensor) else CPU
 
 
-@dataclass(frozen=True)
-class AllocatorStats:
+class AllocatorStats(Record):
     """`bytes_reserved` also counts what an arena keeps for reuse."""
 
     allocations: int = 0

@@ -1,16 +1,15 @@
 """Recognises `softmax(scale * (query @ key) + mask) @ value`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from ort_host._process.records import Record
 from ort_host.analysis.patterns.algebra import Polynomial, is_enclosed, sole_reader
 from ort_host.analysis.proofs import FIRST_NUMPY_BROADCAST, ProvenShapes
 from ort_host.analysis.viewer import GraphViewer
 from ort_host.ir.graph import Node
 
 
-@dataclass(frozen=True)
-class SpelledAttention:
+class SpelledAttention(Record):
     """`nodes` compute `softmax(scale * (query @ key) + mask) @ value`, and nothing else that the graph needs.
 
     The softmax is over the last axis, `key` is already transposed, and every operand broadcasts as in NumPy.

@@ -1,11 +1,11 @@
 """Finds the loop that ONNX Script writes for PyTorch's EmbeddingBag. Each turn pools the rows between two offsets."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from ort_host._process.records import Record
 from ort_host.ir.graph import Graph, Node
 from ort_host.ir.types import UNKNOWN
 
@@ -16,8 +16,7 @@ _PLAIN = {"axis": 0, "keepdims": 1, "start": 0, "end": 1, "to": 1}
 """What the attributes that matter here must be."""
 
 
-@dataclass(frozen=True)
-class Bags:
+class Bags(Record):
     """The names are those of values from outside the loop, or of constants.
 
     With `indices`, a row is left out if its index is `padding`, or is that after adding `table_size` to a negative one.
@@ -37,8 +36,7 @@ class Bags:
     last: str = ""
 
 
-@dataclass(frozen=True)
-class _Free:
+class _Free(Record):
     """Stands for a field of `Bags`."""
 
     field: str

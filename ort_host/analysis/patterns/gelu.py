@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+from ort_host._process.records import Record
 from ort_host.analysis.patterns.algebra import Polynomial, followers, is_enclosed, term
 from ort_host.analysis.patterns.thresholds import thresholded_values
 from ort_host.analysis.proofs import ProvenShapes
@@ -15,8 +15,7 @@ _TANH_SLOPE = math.sqrt(2 / math.pi)
 _TANH_CUBIC = 0.044715
 
 
-@dataclass(frozen=True)
-class SpelledGelu:
+class SpelledGelu(Record):
     """`nodes` compute ONNX's Gelu of `input`, and nothing else that the graph needs."""
 
     nodes: Sequence[Node]

@@ -1,8 +1,9 @@
 """Recognises LayerNorm and RMSNorm over the last axis, as `d / sqrt(mean(d * d) + epsilon) * scale + bias`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from ort_host._process.records import Record
 from ort_host.analysis.patterns.algebra import Polynomial, Term, followers, is_enclosed, sole_reader, term
 from ort_host.analysis.patterns.thresholds import thresholded_values
 from ort_host.analysis.proofs import ProvenShapes
@@ -10,8 +11,7 @@ from ort_host.analysis.viewer import GraphViewer
 from ort_host.ir.graph import Node
 
 
-@dataclass(frozen=True)
-class SpelledNorm:
+class SpelledNorm(Record):
     """`nodes` normalise the last axis of `input`, and compute nothing else that the graph needs.
 
     A LayerNorm is `centered` and an RMSNorm is not. `scale` and `bias` name constants with one entry for each place

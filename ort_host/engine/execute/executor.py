@@ -30,7 +30,7 @@ class Output(NamedTuple):
     device: Device
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Instruction:
     """A kernel, a compiled function, or with no `provider` a copy or a sync. Afterwards `frees` are emptied."""
 

@@ -1,9 +1,9 @@
 """What ran where, for users."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
+from ort_host._process.records import Record
 from ort_host.engine.partition.placement import Placement
 from ort_host.sdk import Graph, Node, delay_forks
 
@@ -11,8 +11,7 @@ PartitionKey: TypeAlias = tuple[str, str, tuple[str, ...]]
 """A partition's provider, name and outputs. Providers may give several the same name."""
 
 
-@dataclass(frozen=True)
-class AssignedNode:
+class AssignedNode(Record):
     """`declined` has the reason of each earlier provider that gave one."""
 
     name: str
@@ -21,8 +20,7 @@ class AssignedNode:
     declined: Mapping[str, str]
 
 
-@dataclass(frozen=True)
-class Assignment:
+class Assignment(Record):
     """A compiled partition, or a single node that runs a kernel. `name` is what profiles call it."""
 
     ep_name: str

@@ -1,14 +1,13 @@
 """Turns claims into fused nodes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from ort_host._process.records import Record
 from ort_host.ir.graph import topological_order
 from ort_host.sdk import GraphViewer, MetaDef, Node
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(Record):
     """The nodes of a claim in topological order, and the node that would stand in for them."""
 
     nodes: Sequence[Node]

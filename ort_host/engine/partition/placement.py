@@ -1,9 +1,10 @@
 """Who runs what: the partitioner's result."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
+from ort_host._process.records import Record
 from ort_host.engine.providers.manager import ProviderHooks
 from ort_host.sdk import Device, Graph, KernelDef, Node, NodeComputeInfo
 
@@ -28,8 +29,7 @@ class Copy(NamedTuple):
     target: Device
 
 
-@dataclass
-class Placement:
+class Placement(Record, eq=False, frozen=False):
     """Each node of the partitioned graph has a provider, and either `kernels` or is `compiled`."""
 
     providers: dict[Node, ProviderHooks] = field(default_factory=dict)

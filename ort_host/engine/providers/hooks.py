@@ -105,8 +105,9 @@ def check_hooks(plugin: object) -> str | None:
             if fault := _check_signature(hook, inspect.signature(function)):
                 return fault
         elif not marks:
-            meant = [known for known in HOOKS if _is_misspelling(name, known) and not _implements(plugin, known)]
-            if meant and not hasattr(ExecutionProvider, name):
+            candidates = () if hasattr(ExecutionProvider, name) else HOOKS
+            meant = [known for known in candidates if _is_misspelling(name, known) and not _implements(plugin, known)]
+            if meant:
                 return f"it has '{name}', which is not a hook. Did you mean '{meant[0]}'?"
         elif not marks.get("optionalhook"):
             import difflib

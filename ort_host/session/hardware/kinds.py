@@ -1,9 +1,9 @@
 """onnxruntime's numbers for kinds of devices and memory, and its name for a memory space."""
 
-from dataclasses import dataclass
 from typing import Self
 
 from ort_host._process.enums import Named
+from ort_host._process.records import Record
 from ort_host.errors import InvalidArgument
 from ort_host.sdk import Device
 from ort_host.sdk._memory import VENDOR_IDS, OrtDeviceMemoryType, OrtMemoryInfoDeviceType
@@ -32,8 +32,7 @@ class OrtDeviceVendorId(Named):
 _KINDS = {"cpu": "CPU", "npu": "NPU", "cann": "NPU", "fpga": "FPGA"}
 
 
-@dataclass(frozen=True)
-class OrtDevice:
+class OrtDevice(Record):
     """A memory space, such as `OrtDevice.make("cuda", 0)`."""
 
     _device: Device

@@ -1,11 +1,12 @@
 """A model's inputs and outputs."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from numpy import ndarray
 
+from ort_host._process.records import Record
 from ort_host.errors import InvalidArgument
 from ort_host.ir.types import UNKNOWN, Dimension
 from ort_host.sdk import CPU, Device, Graph, ValueType
@@ -13,13 +14,15 @@ from ort_host.sdk._memory import device_of
 from ort_host.session.tensors.feeds import Precedent, check_feed, holds_only_str, precedent_of
 
 
-@dataclass(frozen=True)
-class NodeArg:
+class NodeArg(Record):
     """An input or an output. A dimension is a size, a name or None, and an unknown rank gives `[]`."""
 
     name: str
     type: str
-    shape: list[Dimension] = field(hash=False)
+    shape: list[Dimension]
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.type))
 
 
 class NotAnOutput(InvalidArgument):

@@ -104,7 +104,7 @@ def _files(folder: str) -> Iterator[str]:
 
 def _read(path: str) -> bytes:
     with ignoring(OSError), open(path, "rb", buffering=0) as file:
-        data = file.read()
+        status = os.fstat(file.fileno())
         # After an upgrade under a running process, the files no longer say what code it runs.
-        return os.urandom(16) if _IMPORTED_AT < os.fstat(file.fileno()).st_ctime <= time.time() else data
+        return os.urandom(16) if _IMPORTED_AT < status.st_ctime <= time.time() else file.read(status.st_size)
     return b""

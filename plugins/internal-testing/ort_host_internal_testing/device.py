@@ -10,19 +10,18 @@ import math
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ort_host.sdk import Allocator, Array, Destination, DeviceTensor, Fail
+from ort_host.sdk import Allocator, Array, Destination, DeviceTensor, Fail, Record
 
 DEVICE_TYPE = "sim"
 _PAGE = 0x1000
 
 
-@dataclass(eq=False)
-class _Work:
+class _Work(Record, eq=False, frozen=False):
     """One use of a tensor. It stays pending until the host has waited for it."""
 
     queue: Queue
@@ -31,8 +30,7 @@ class _Work:
     complete: Callable[[], None] | None = None
 
 
-@dataclass
-class _Block:
+class _Block(Record, eq=False, frozen=False):
     nbytes: int
     contents: Array | None = None
     write: _Work | None = None
@@ -140,8 +138,7 @@ class Queue:
         return block
 
 
-@dataclass(frozen=True)
-class Stream:
+class Stream(Record):
     """The execution handle: a provider's compute queue, and the allocator for what is computed on it."""
 
     queue: Queue

@@ -1,6 +1,6 @@
 """The compiler's table of contents: from a partition and one call of it, to an executable for all calls like it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,8 +16,9 @@ from ort_host_numba_jit.ir.steps import Barrier, Repeat, Step
 from ort_host_numba_jit.ir.target import Target
 from ort_host_numba_jit.kernels.kernel import Launch, launch
 from ort_host_numba_jit.kernels.repeat import RepeatedLaunches, flattened
-from ort_host_numba_jit.linking import link_executable
+from ort_host_numba_jit.linking import link_executable, pool_modules
 from ort_host_numba_jit.llvm import codegen
+from ort_host_numba_jit.llvm.objects import Compilation
 from ort_host_numba_jit.passes.fusion import fuse
 from ort_host_numba_jit.passes.placement import place_parts
 from ort_host_numba_jit.passes.scratch import ScratchPlan, plan_scratch
@@ -45,41 +46,53 @@ class Compiler:
         self._symbols = Symbols()
 
     def compile(self, inputs: Sequence[Array], threads: int) -> Executable:
-        scheduled = self._schedule_general(inputs, threads) or self._schedule(inputs, threads, is_general=False)
-        self._functions.update(scheduled.lowered.functions)
-        _dump_kernels(self._graph.name, flattened(scheduled.launches), self._target)
-        return link_executable(*scheduled, self._weights, self._target, threads)
+        with Compilation(self._target, threads) as compilation:
+            compilation.request(pool_modules(self._target))
+            scheduled = self._schedule_general(inputs, threads, compilation)
+            scheduled = scheduled or self._schedule(self._lower(inputs, threads, is_general=False), compilation)
+            self._functions.update(scheduled.lowered.functions)
+            _dump_kernels(self._graph.name, flattened(scheduled.launches), self._target)
+            return link_executable(*scheduled, self._weights, compilation)
 
     def last_guards(self) -> SizeProgram:
         """After `compile` has failed: what holds for the calls on which it would fail alike."""
         return size_program(self._symbols, [])
 
-    def _schedule(self, inputs: Sequence[Array], threads: int, *, is_general: bool) -> _Scheduled:
-        name, target, self._symbols = self._graph.name, self._target, Symbols()
-        tracer = Tracer(target, self._weights)
+    def _lower(self, inputs: Sequence[Array], threads: int, *, is_general: bool) -> Lowered:
+        name, tracer, self._symbols = self._graph.name, Tracer(self._target, self._weights), Symbols()
         lowered = lower(self._graph, inputs, threads, self._survey, tracer, self._symbols, is_general=is_general)
         dump("lowered", name, lambda: format_steps(lowered.steps))
         fused = place_parts(fuse([*map(_with_fused_body, lowered.steps)]))
         dump("fused", name, lambda: format_steps(fused))
-        steps = _tile(fused, target, lowered.threads)
+        return replace(lowered, steps=fused)
+
+    def _schedule(self, lowered: Lowered, compilation: Compilation) -> _Scheduled:
+        """Each kernel starts to compile as soon as it is known."""
+        name, launches = self._graph.name, []
+        for step in _tile(lowered.steps, self._target, lowered.threads):
+            launches.append(_launch(step, self._target))
+            compilation.request(module for each in flattened(launches[-1:]) for module in each.modules)
+        steps = [each.step for each in launches]
         dump("tiled", name, lambda: format_steps(steps))
         scratch = plan_scratch(steps)
         dump("scratch", name, lambda: str(scratch))
-        launches = [_launch(step, target) for step in steps]
         dump("sizes", name, lambda: format_symbols(lowered.symbols))
         return _Scheduled(lowered, launches, scratch)
 
-    def _schedule_general(self, inputs: Sequence[Array], threads: int) -> _Scheduled | None:
+    def _schedule_general(self, inputs: Sequence[Array], threads: int, compilation: Compilation) -> _Scheduled | None:
         """What serves this call although it was lowered for larger sizes, so that those need no other variant."""
         if not has_free_ones(self._graph, inputs, self._survey):
             return None
+        numbers = describe(inputs, threads, self._survey.deciding.numbers(inputs))
         try:
-            scheduled = self._schedule(inputs, threads, is_general=True)
+            lowered = self._lower(inputs, threads, is_general=True)
+            if self.last_guards()(numbers) is None:
+                return None
+            scheduled = self._schedule(lowered, compilation)
         except Exception as error:  # The larger sizes need not make a valid call.
             if is_interruption(error):
                 raise
             return None
-        numbers = describe(inputs, threads, self._survey.deciding.numbers(inputs))
         return None if self.last_guards()(numbers) is None else scheduled
 
 
@@ -90,16 +103,13 @@ def _with_fused_body(step: Step) -> Step:
     return replace(step, body=tuple(body))
 
 
-def _tile(steps: Sequence[Step], target: Target, threads: Dim) -> tuple[Step, ...]:
-    tiled: list[Step] = []
+def _tile(steps: Sequence[Step], target: Target, threads: Dim) -> Iterator[Step]:
     for step in steps:
         if isinstance(step, Repeat):
-            tiled.append(
-                replace(step, body=_tile(step.body, target, threads), carry=_tile(step.carry, target, threads))
-            )
+            body, carry = (tuple(_tile(part, target, threads)) for part in (step.body, step.carry))
+            yield replace(step, body=body, carry=carry)
         else:
-            tiled += tile(step, target, threads)
-    return tuple(tiled)
+            yield from tile(step, target, threads)
 
 
 def _launch(step: Step, target: Target) -> Launch | RepeatedLaunches:

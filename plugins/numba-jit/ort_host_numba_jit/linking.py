@@ -19,7 +19,7 @@ from ort_host_numba_jit.kernels.kernel import Launch
 from ort_host_numba_jit.kernels.pool import Driver, Worker
 from ort_host_numba_jit.kernels.repeat import RepeatedLaunches, flattened
 from ort_host_numba_jit.llvm.linker import link
-from ort_host_numba_jit.llvm.objects import Module, compile_modules, module_of
+from ort_host_numba_jit.llvm.objects import Compilation, Module, module_of
 from ort_host_numba_jit.passes.scratch import ScratchPlan
 from ort_host_numba_jit.passes.tiling import shares
 from ort_host_numba_jit.runtime.abi import CALL_WORDS, Base
@@ -30,16 +30,19 @@ _TASKS_PER_THREAD = 64
 POOL = Driver(), Worker(), Entry(), Bind()
 
 
+def pool_modules(target: Target) -> list[Module]:
+    return [module_of(each, target) for each in POOL]
+
+
 def link_executable(
     lowered: Lowered,
     launches: Sequence[Launch | RepeatedLaunches],
     scratch: ScratchPlan,
     weights: Weights,
-    target: Target,
-    threads: int,
+    compilation: Compilation,
 ) -> Executable:
     modules = {module.key: module for each in flattened(launches) for module in each.modules}
-    objects = compile_modules([*modules.values(), *(module_of(each, target) for each in POOL)], target, threads)
+    objects = compilation.objects([*modules.values(), *pool_modules(compilation.target)])
     code, pool_code = link(objects[: len(modules)]), link(objects[len(modules) :])
     entries = dict(zip(modules, code.entries, strict=True))
 

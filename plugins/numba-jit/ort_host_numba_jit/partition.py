@@ -6,7 +6,6 @@ import pickle
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -20,6 +19,7 @@ from ort_host.sdk import (
     Fail,
     GraphViewer,
     InvalidArgument,
+    Record,
     Run,
     SavedPartition,
     SessionContext,
@@ -41,8 +41,7 @@ _PLAIN_RUN = Run()
 _clock = count()
 
 
-@dataclass(slots=True, eq=False)
-class _Entry:
+class _Entry(Record, eq=False, frozen=False):
     """Without a variant, it stands for the calls whose lowering would fail as one did."""
 
     signature: Signature

@@ -1,17 +1,14 @@
 """Small unsigned codes, packed into a stream of bits with the least significant first."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from ort_host.sdk import Array, Compute, InvalidArgument, OpKernelInfo, normalize_axis, numpy_dtype
+from ort_host.sdk import Array, Compute, InvalidArgument, OpKernelInfo, Record, normalize_axis, numpy_dtype
 from ort_host_cpu.operands import scalar
 from ort_host_cpu.pacing import uncut
 from ort_host_cpu.registry import kernels
 
 
-@dataclass(frozen=True)
-class _Grouping:
+class _Grouping(Record):
     """`size` codes are the digits of one number in base `radix`."""
 
     radix: int

@@ -1,13 +1,12 @@
 """RNN, GRU and LSTM. The inputs of all time steps are projected at once; only the recurrence is a loop."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ort_host.sdk import Array, Compute, InvalidArgument, OpKernelInfo, RecurrentForm
+from ort_host.sdk import Array, Compute, InvalidArgument, OpKernelInfo, Record, RecurrentForm
 from ort_host_cpu.blas import calls_blas
 from ort_host_cpu.kernels.activations import logistic
 from ort_host_cpu.kernels.matrices import matmul
@@ -35,8 +34,7 @@ _ACTIVATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class _Direction:
+class _Direction(Record):
     """The weights and activations of one pass over the sequence."""
 
     recurrence: Array

@@ -1,12 +1,12 @@
 """Lays out weights that have a few bits, and a scale for each block of their depth."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 
-from ort_host.sdk import Array, DType, InvalidArgument
+from ort_host.sdk import Array, DType, InvalidArgument, Record
 from ort_host_numba_jit.frontend.panels import Panels
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.steps import Blocks
@@ -14,8 +14,7 @@ from ort_host_numba_jit.ir.tiles import Tile
 from ort_host_numba_jit.ir.views import View
 
 
-@dataclass(frozen=True)
-class _WordPanels:
+class _WordPanels(Record):
     """Takes the bytes of each column, [batch..., columns, bytes], four at a time."""
 
     tile: Tile
@@ -28,8 +27,7 @@ class _WordPanels:
         return np.ascontiguousarray(words.mT).view(np.uint8)
 
 
-@dataclass(frozen=True)
-class _ScalePanels:
+class _ScalePanels(Record):
     """From [batch..., columns, blocks], in a type that holds each of them."""
 
     tile: Tile

@@ -1,10 +1,10 @@
 """What is known of tensors that were made from 8-bit codes, so that their readers can work on the codes instead."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from ort_host.sdk import Array
+from ort_host.sdk import Array, Record
 from ort_host_numba_jit.ir.arithmetic import is_fixed
 from ort_host_numba_jit.ir.formulas import Formula
 from ort_host_numba_jit.ir.sizes import Dim, identity
@@ -13,8 +13,7 @@ from ort_host_numba_jit.ir.views import Buffer, View
 UINT8 = np.dtype(np.uint8)
 
 
-@dataclass(frozen=True, eq=False)
-class Quantized:
+class Quantized(Record, eq=False):
     """A tensor that is `(codes - zero_point) * scale`. `formula` says the same."""
 
     formula: Formula
@@ -26,8 +25,7 @@ class Quantized:
         return self.formula.views[0]
 
 
-@dataclass(frozen=True, eq=False)
-class QuantizedWeights:
+class QuantizedWeights(Record, eq=False):
     """Likewise for a constant, with a scale and a zero point for all of it or for each index of `axis`."""
 
     codes: View

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from ort_host.sdk import Array, DType
+from ort_host.sdk import Array, DType, Record
 from ort_host_numba_jit.frontend.panels import Panels, aligned_zeros
 from ort_host_numba_jit.ir.arithmetic import ceil_div, round_up
 from ort_host_numba_jit.ir.sizes import Dim
@@ -77,8 +76,7 @@ def _cost(tile: IntegerTile, matrix: Array) -> float:
     return float(tile.groups(depth) * group + _OUTLIER_COST * turns)
 
 
-@dataclass(frozen=True)
-class IntegerPanels:
+class IntegerPanels(Record):
     """To [batch..., panels, rows, width], with the rows that the tile describes."""
 
     tile: IntegerTile

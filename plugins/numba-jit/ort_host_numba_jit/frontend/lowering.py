@@ -1,13 +1,12 @@
 """Walks a partition's nodes for one call, and leaves the steps that compute them for every call like it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ort_host.sdk import Array, GraphViewer, Node
+from ort_host.sdk import Array, GraphViewer, Node, Record
 from ort_host_numba_jit.frontend import reals, shape_arithmetic
 from ort_host_numba_jit.frontend.claims import Survey
 from ort_host_numba_jit.frontend.operators.loops import Body
@@ -25,8 +24,7 @@ from ort_host_numba_jit.runtime.variant import Unsupported
 _MADE_UP_SIZE = 37  # It is unlikely to equal another size by chance, or to be too short for a window.
 
 
-@dataclass(frozen=True, eq=False)
-class Lowered:
+class Lowered(Record, eq=False):
     signature: Signature
     steps: Sequence[Step]
     results: Sequence[View]

@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from ort_host.sdk import Array, DType
+from ort_host.sdk import Array, DType, Record
 from ort_host_numba_jit.ir.tiles import Tile
 from ort_host_numba_jit.runtime.abi import ALIGNMENT
 
 
-@dataclass(frozen=True)
-class Panels:
+class Panels(Record):
     """From [batch..., depth..., columns...] to [batch..., panels, depth, width]. By default a matrix is two axes."""
 
     tile: Tile

@@ -1,15 +1,14 @@
 """float32 numbers that derive from sizes, such as the `ceil(height / stride)` that exporters write."""
 
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.ir.arithmetic import is_fixed
 from ort_host_numba_jit.ir.sizes import Dim, hint, hold, opaque
 from ort_host_numba_jit.runtime.sizes import float_bits, from_bits
 
 
-@dataclass(frozen=True, eq=False)
-class Real:
+class Real(Record, eq=False):
     """One that differs between calls. Each call computes its bits, rounded at every node as a kernel would."""
 
     bits: Dim

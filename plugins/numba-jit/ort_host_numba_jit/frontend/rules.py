@@ -2,14 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ort_host.sdk import DType, GraphViewer, Node
+from ort_host.sdk import DType, GraphViewer, Node, Record
 from ort_host_numba_jit.ir.types import HALVES
 
 MICROSOFT = "com.microsoft"
@@ -27,8 +26,7 @@ _OPSETS = {"": 29, ML: 5, MICROSOFT: 1}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(Record):
     """How to lower an operator: `function` takes the `Trace`, the inputs, and attributes as keyword-only arguments.
 
     The first input must have one of `dtypes`. The inputs at the positions in `known` decide shapes or control flow;

@@ -4,7 +4,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from ort_host.sdk import (
     DType,
     InvalidArgument,
     Node,
+    Record,
     normalize_axes,
     numpy_dtype,
     reshaped,
@@ -26,8 +26,7 @@ from ort_host_numba_jit.runtime.sizes import FLOAT_FUNCTIONS, MOST_KNOWN_ELEMENT
 from ort_host_numba_jit.runtime.variant import Unsupported
 
 
-@dataclass(frozen=True, eq=False)
-class Known:
+class Known(Record, eq=False):
     values: Array
     dtype: DType
 

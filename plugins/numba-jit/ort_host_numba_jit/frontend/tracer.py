@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ort_host.sdk import Array, DType, Fail, InvalidArgument, Node
+from ort_host.sdk import Array, DType, Fail, InvalidArgument, Node, Record
 from ort_host_numba_jit.frontend.codes import UINT8, Codes, Quantized
 from ort_host_numba_jit.frontend.weights import Weights
 from ort_host_numba_jit.ir.arithmetic import is_fixed, product
@@ -33,16 +33,14 @@ _MOST_TABLED_TERMS = 96
 _MOST_ELEMENTS = 1 << 40
 
 
-@dataclass(frozen=True, eq=False)
-class Labels:
+class Labels(Record, eq=False):
     """A tensor of strings, as positions among them. No step reads one."""
 
     positions: View
     strings: Sequence[str]
 
 
-@dataclass(frozen=True, eq=False)
-class Ragged:
+class Ragged(Record, eq=False):
     """A result whose size depends on the data, in `room` for the largest that it may be. No step reads one.
 
     It is the first `length` elements. Without that, each row is a count and then that many elements, and the result

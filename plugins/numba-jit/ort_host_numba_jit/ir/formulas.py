@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
-from ort_host.sdk import DType
+from ort_host.sdk import DType, Record
 from ort_host_numba_jit.ir.sizes import Size, identity
 from ort_host_numba_jit.ir.views import Buffer, View
 
@@ -18,21 +17,18 @@ _FEW_OPERATIONS = 6
 _SHORT_OPERATIONS = {"add", "subtract", "multiply", "maximum", "minimum", "cast", "count_steps", "encode"}
 
 
-@dataclass(frozen=True, eq=False)
-class Number:
+class Number(Record, eq=False):
     """A Python number or a size, the same for every element."""
 
     value: float | Size
     dtype: DType
 
 
-@dataclass(frozen=True)
-class Computed:
+class Computed(Record):
     """In an epilogue: the element that the step itself has computed."""
 
 
-@dataclass(frozen=True)
-class Apply:
+class Apply(Record):
     """An operation of `kernels.operations` on earlier terms, whose result has `dtype`."""
 
     operation: str
@@ -43,8 +39,7 @@ class Apply:
 Term: TypeAlias = View | Number | Computed | Apply
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Formula:
+class Formula(Record, eq=False):
     """Its value is that of its last term."""
 
     terms: tuple[Term, ...] = (Computed(),)
@@ -121,8 +116,7 @@ class _Terms:
         return moved[-1]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Result:
+class Result(Record, eq=False):
     """Where a step's elements go, and the epilogue that they pass through on the way."""
 
     out: View

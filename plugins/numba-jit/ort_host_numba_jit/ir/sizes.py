@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import SupportsIndex, TypeAlias
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.ir.arithmetic import is_fixed
 from ort_host_numba_jit.runtime.sizes import ARITHMETIC
 
@@ -23,8 +23,7 @@ _MOST_TERMS = 64
 _HIGHEST_DEGREE = 16
 
 
-@dataclass(frozen=True, eq=False)
-class Atom:
+class Atom(Record, eq=False):
     """One of the numbers that describe a call, at the position `a`, or else some `ARITHMETIC` of two sizes."""
 
     operation: str
@@ -35,8 +34,7 @@ class Atom:
     typical: int
 
 
-@dataclass(frozen=True, eq=False)
-class Guard:
+class Guard(Record, eq=False):
     """That a size is "==", "!=", ">=" or "<" 0."""
 
     size: Size

@@ -1,11 +1,12 @@
 """The processor that kernels are compiled for."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from ort_host.sdk import Record
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(Record):
     """An instruction set, in LLVM's spelling, and the vector shape that kernels should assume on it."""
 
     triple: str

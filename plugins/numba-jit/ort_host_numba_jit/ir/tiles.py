@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 
-from ort_host.sdk import DType
+from ort_host.sdk import DType, Record
 from ort_host_numba_jit.ir.arithmetic import Integer, ceil_div, is_fixed, round_up
 from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.target import Target
@@ -17,8 +16,7 @@ _Depth = TypeVar("_Depth", int, Dim)
 MOST_ROWS = 8  # Each row takes an address register.
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(Record):
     """`rows` by `vectors` sums that stay in registers. A panel is `width` columns, stored one row after another."""
 
     dtype: ClassVar[DType] = np.dtype(np.float32)
@@ -52,13 +50,11 @@ class Tile:
         return self.dtype
 
 
-@dataclass(frozen=True)
 class DoubleTile(Tile):
     dtype: ClassVar[DType] = np.dtype(np.float64)
 
 
-@dataclass(frozen=True)
-class Dot:
+class Dot(Record):
     """Adds to each int32 lane the products of 32 bits of `codes` with as many int8 weights, in portable code."""
 
     codes: DType
@@ -96,7 +92,6 @@ class WordPairDot(Dot):
     """By `vpmaddwd`."""
 
 
-@dataclass(frozen=True)
 class IntegerTile(Tile):
     """An element of a panel is a `dot.group` of weights that follow one another in depth, each less `shift`."""
 
@@ -121,7 +116,6 @@ class IntegerTile(Tile):
         return ceil_div(depth, self.dot.group)
 
 
-@dataclass(frozen=True)
 class RunTile(IntegerTile):
     """A faster exact product for x86 without VNNI, which adds up several products in 16 bits before it widens them.
 

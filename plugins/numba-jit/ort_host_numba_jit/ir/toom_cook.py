@@ -5,15 +5,13 @@ pairs of opposite sign, and infinity.
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
-from ort_host.sdk import Array
+from ort_host.sdk import Array, Record
 
 
-@dataclass(frozen=True)
-class ToomCook:
+class ToomCook(Record):
     """`points` is even, or is 1 for an axis with one tap."""
 
     taps: int

@@ -5,21 +5,20 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 
-from ort_host.sdk import Array, DType, Fail
+from ort_host.sdk import Array, DType, Fail, Record
 from ort_host_numba_jit.ir.arithmetic import is_fixed, product
 from ort_host_numba_jit.ir.sizes import Dim, hint, identity, same
 
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-@dataclass(eq=False)
-class Buffer:
+class Buffer(Record, eq=False, frozen=False):
     """`size` elements that are stored as `dtype`: scratch memory, unless it is an input, an output or weights."""
 
     name: str
@@ -43,8 +42,7 @@ class Buffer:
         return self.argument is None and not self.is_constant
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class View:
+class View(Record, eq=False):
     """Elements of a buffer as a tensor of `dtype`, which may be wider than they are stored. Strides count elements."""
 
     buffer: Buffer

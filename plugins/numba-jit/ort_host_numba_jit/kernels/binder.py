@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.kernels.operations import OPERATIONS
 from ort_host_numba_jit.kernels.python_objects import Python
 from ort_host_numba_jit.llvm import Builder, Pointer, Value
@@ -25,8 +25,7 @@ class _Verdict(IntEnum):
     UNSURE = 3
 
 
-@dataclass(frozen=True)
-class Bind:
+class Bind(Record):
     """`bind(plan, last, inputs, threads, deciding)`. `runtime.binding` describes the plan, and what this returns."""
 
     def emit(self, k: Builder) -> None:

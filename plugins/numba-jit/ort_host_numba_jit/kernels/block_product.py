@@ -1,11 +1,11 @@
 """Products with weights of a few bits, which have a scale and a zero point for each block of their depth."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.ir.arithmetic import product
 from ort_host_numba_jit.ir.steps import BlockProduct, Blocks, ThinBlockProduct
 from ort_host_numba_jit.kernels.arguments import Arguments
@@ -19,8 +19,7 @@ from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
 _PREFETCH_BYTES = 2048
 
 
-@dataclass(frozen=True)
-class BlockReader:
+class BlockReader(Record):
     """`Blocks` in a kernel."""
 
     words: Tensor

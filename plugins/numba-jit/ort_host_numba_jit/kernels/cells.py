@@ -1,9 +1,9 @@
 """What RNN, GRU and LSTM compute at each time step, for one vector of hidden units."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.ir.steps import Cell, GruCell, LstmCell
 from ort_host_numba_jit.llvm import Builder, Value
 
@@ -13,8 +13,7 @@ HIDDEN = 0
 Reader = Callable[[int], Value]
 
 
-@dataclass(frozen=True)
-class Operands:
+class Operands(Record):
     """Each reads by the number of a gate or a state. `inputs` and `memory` are the two products with their biases."""
 
     k: Builder
@@ -29,8 +28,7 @@ class Operands:
         return self.inputs(gate) + self.memory(gate)
 
 
-@dataclass(frozen=True)
-class Stage:
+class Stage(Record):
     """Multiplies a state by the weights of some gates, and computes new states, by their numbers.
 
     That state is the old hidden one, unless `source` names one that the stage before has computed.

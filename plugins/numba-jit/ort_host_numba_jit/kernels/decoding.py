@@ -1,10 +1,11 @@
 """Attention of one new token over its caches. It waits for memory, so it reads each row once for all that share it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.ir.arithmetic import ceil_div, round_up
 from ort_host_numba_jit.ir.steps import Decode, JoinParts
 from ort_host_numba_jit.kernels.arguments import Arguments
@@ -21,8 +22,7 @@ from ort_host_numba_jit.llvm.builder import CACHE_LINE
 _SUMS = 8  # Vectors of a result that are added up at once.
 
 
-@dataclass(frozen=True)
-class _Head:
+class _Head(Record):
     """The rows of one head of a cache. The one at `end` is the new one."""
 
     k: Builder

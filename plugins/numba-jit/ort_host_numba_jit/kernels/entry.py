@@ -1,7 +1,6 @@
 """The function through which Python enters native code. It is a built-in function, as ctypes would take far longer."""
 
-from dataclasses import dataclass
-
+from ort_host.sdk import Record
 from ort_host_numba_jit.kernels.python_objects import Python
 from ort_host_numba_jit.llvm.builder import Builder
 from ort_host_numba_jit.llvm.memory import Pointer
@@ -11,8 +10,7 @@ from ort_host_numba_jit.runtime.abi import Known
 _DRIVER_WORDS = 5
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(Record):
     """`enter(table, board, local_bytes, threads, local, first_call, bases)` calls the driver without the GIL.
 
     `bases` is a list of addresses and contiguous arrays. It returns no bytes when all is done, and otherwise two words:

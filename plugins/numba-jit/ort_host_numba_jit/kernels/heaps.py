@@ -1,10 +1,10 @@
 """A heap in a thread's local memory. An entry is one word or two, compared in turn. The root is the largest."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.llvm import Builder, Index, Pointer, Value
 
 POSITION_BITS = 31
@@ -13,8 +13,7 @@ POSITION_MASK = 2**POSITION_BITS - 1
 Entry = list[Value]
 
 
-@dataclass(frozen=True)
-class Heap:
+class Heap(Record):
     """Each of `words` has room for one entry more than the heap."""
 
     words: Sequence[Pointer]

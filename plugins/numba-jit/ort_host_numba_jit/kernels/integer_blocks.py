@@ -1,12 +1,11 @@
 """Products with weights of a few bits in integers, for which each block of the other operand is rounded to 8 bits."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
 
-from ort_host.sdk import DType
+from ort_host.sdk import DType, Record
 from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed, product
 from ort_host_numba_jit.ir.sizes import at_least
 from ort_host_numba_jit.ir.steps import IntegerBlockProduct, QuantizeBlocks
@@ -65,8 +64,7 @@ class _Word(IntEnum):
     ROWS = 6
 
 
-@dataclass(frozen=True)
-class _Routine:
+class _Routine(Record):
     """Multiplies `height` rows by some panels. Sums of floats stay in memory, which leaves the registers to a block."""
 
     tile: Tile

@@ -1,12 +1,12 @@
 """What every kernel is, and how a step becomes a module to compile and a call of it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.steps import Step
 from ort_host_numba_jit.ir.target import Target
@@ -44,8 +44,7 @@ def emits(kind: type[Step]) -> Callable[[_Factory], _Factory]:
     return register
 
 
-@dataclass(frozen=True, eq=False)
-class Launch:
+class Launch(Record, eq=False):
     """A step's module, and how to call it. The first two words of its args are the numbers of units and of tasks."""
 
     step: Step

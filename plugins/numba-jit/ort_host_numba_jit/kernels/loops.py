@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TypeGuard
 
 import numpy as np
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.ir.arithmetic import is_fixed
 from ort_host_numba_jit.ir.formulas import DIVISIONS, Apply, Computed
 from ort_host_numba_jit.ir.types import BYTES, HALVES, compute_type
@@ -20,8 +20,7 @@ from ort_host_numba_jit.runtime.abi import Status
 _MOST_SHUFFLED = 8
 
 
-@dataclass(frozen=True)
-class Strip:
+class Strip(Record):
     """One vector's worth of a row, from `column` on. At the end of the row, `mask` tells which lanes exist."""
 
     k: Builder

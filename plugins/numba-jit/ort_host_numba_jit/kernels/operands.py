@@ -1,18 +1,17 @@
 """What views and formulas are inside a kernel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
-from ort_host.sdk import DType
+from ort_host.sdk import DType, Record
 from ort_host_numba_jit.ir.formulas import Apply, Computed
 from ort_host_numba_jit.ir.types import compute_type
 from ort_host_numba_jit.kernels.indices import offset_of
 from ort_host_numba_jit.llvm import Index, Pointer, Value
 
 
-@dataclass(frozen=True, eq=False)
-class Tensor:
+class Tensor(Record, eq=False):
     """A view, without its shape. Along an outer axis of size 1 its stride is 0."""
 
     start: Pointer
@@ -32,8 +31,7 @@ class Tensor:
         return Tensor(self.at(index), self.strides[len(index) :])
 
 
-@dataclass(frozen=True, eq=False)
-class Expression:
+class Expression(Record, eq=False):
     """A formula."""
 
     terms: tuple[Tensor | Value | Computed | Apply, ...] = (Computed(),)
@@ -51,8 +49,7 @@ class Expression:
         return replace(self, terms=tuple(next(remaining) if isinstance(term, Tensor) else term for term in self.terms))
 
 
-@dataclass(frozen=True, eq=False)
-class Sink:
+class Sink(Record, eq=False):
     """A result: where elements go, and the epilogue that they pass through on the way."""
 
     out: Tensor
@@ -63,8 +60,7 @@ class Sink:
         return [self.out, *self.epilogue.tensors]
 
 
-@dataclass(frozen=True, eq=False)
-class Sliding:
+class Sliding(Record, eq=False):
     """A window. Tap `t` of output `o` reads the input `o * stride + t * dilation - before`."""
 
     kernel: Index

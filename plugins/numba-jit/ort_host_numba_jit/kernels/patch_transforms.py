@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
-from ort_host.sdk import DType
+from ort_host.sdk import DType, Record
 from ort_host_numba_jit.ir.arithmetic import Integer
 from ort_host_numba_jit.ir.toom_cook import ToomCook
 from ort_host_numba_jit.kernels.indices import offset_of
@@ -20,8 +19,7 @@ def steps_of(axes: Sequence[ToomCook], length: int | Integer) -> list[int | Inte
     return [length * math.prod(axis.points for axis in axes[number + 1 :]) for number in range(len(axes))]
 
 
-@dataclass(frozen=True, repr=False)
-class Transform:
+class Transform(Record):
     """In place, along one axis after another."""
 
     of_line: OfLine

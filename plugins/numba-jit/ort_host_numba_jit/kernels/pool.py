@@ -17,10 +17,9 @@ Arm may reorder plain accesses, so each is ordered by an atomic one:
 - A worker's lock is on the board before its thread starts, and the driver reads it only after it has seen ASLEEP.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.kernels.indices import quotient
 from ort_host_numba_jit.llvm.atomics import SPINS_PER_YIELD, Atomic, relax
 from ort_host_numba_jit.llvm.builder import Builder
@@ -53,8 +52,7 @@ _SPIN_NANOSECONDS = 400_000
 _SLICE_NANOSECONDS = 100_000_000
 
 
-@dataclass(frozen=True)
-class Driver:
+class Driver(Record):
     """Runs the steps of a table from the one in `task`.
 
     Its `args` are a word for the result, then the table, the first board, the bytes of `local` for each thread and the
@@ -69,8 +67,7 @@ class Driver:
         _Run(k).emit()
 
 
-@dataclass(frozen=True)
-class Worker:
+class Worker(Record):
     """Serves the board in `local` for ever, as the thread whose number is in `task`."""
 
     def emit(self, k: Builder) -> None:

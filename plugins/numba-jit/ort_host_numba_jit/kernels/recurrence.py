@@ -1,11 +1,12 @@
 """The loop over time of a recurrent layer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.ir.steps import Recurrence
 from ort_host_numba_jit.kernels.arguments import Arguments
 from ort_host_numba_jit.kernels.cells import HIDDEN, Operands, Stage, stages_of
@@ -19,8 +20,7 @@ from ort_host_numba_jit.llvm.atomics import Atomic, relax
 from ort_host_numba_jit.runtime.abi import LINE_WORDS
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(Record):
     """Some sequences and some panels of hidden units, in one direction, at the time step that is run as `number`."""
 
     direction: Index

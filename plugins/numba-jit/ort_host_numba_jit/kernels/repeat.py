@@ -1,8 +1,8 @@
 """A `Repeat` has no kernel of its own. The pool's driver makes the calls of its steps, so threads share each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.ir.sizes import Dim, maximum, minimum
 from ort_host_numba_jit.ir.steps import Repeat, Turn
 from ort_host_numba_jit.kernels.arguments import Arguments
@@ -27,8 +27,7 @@ class TurnKernel:
         self.counter[0] = turn
 
 
-@dataclass(frozen=True, eq=False)
-class RepeatedLaunches:
+class RepeatedLaunches(Record, eq=False):
     step: Repeat
     launches: Sequence[Launch]
 

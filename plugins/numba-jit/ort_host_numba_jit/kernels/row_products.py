@@ -1,11 +1,10 @@
 """One row times a matrix that was computed. Packing the matrix would take several times as long as reading it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from ort_host.sdk import DType
+from ort_host.sdk import DType, Record
 from ort_host_numba_jit.ir.arithmetic import is_fixed
 from ort_host_numba_jit.ir.steps import Product
 from ort_host_numba_jit.kernels.arguments import Arguments
@@ -19,8 +18,7 @@ _ROWS_AT_ONCE = 8
 _WORDS = 6
 
 
-@dataclass(frozen=True)
-class _Routine:
+class _Routine(Record):
     """Its `args` are the row, the matrix, the sums, the depth, the columns and the matrix's stride that is not 1."""
 
     dtype: DType

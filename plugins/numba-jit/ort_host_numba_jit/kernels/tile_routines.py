@@ -1,13 +1,13 @@
 """The innermost loops of all products, as routines that are compiled once and called by many kernels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
-from ort_host.sdk import DType
+from ort_host.sdk import DType, Record
 from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed
 from ort_host_numba_jit.ir.sizes import Dim, at_least, is_multiple
 from ort_host_numba_jit.ir.target import Target
@@ -66,8 +66,7 @@ class Widened(NamedTuple):
     tiles: Index
 
 
-@dataclass(frozen=True)
-class _Routine:
+class _Routine(Record):
     """Multiplies `height` rows by a panel and stores the sums, for each of a series."""
 
     tile: Tile

@@ -1,9 +1,8 @@
 """A map whose operands run in different directions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from ort_host.sdk import DType
+from ort_host.sdk import DType, Record
 from ort_host_numba_jit.ir.arithmetic import ceil_div
 from ort_host_numba_jit.ir.steps import TransposingMap
 from ort_host_numba_jit.ir.types import compute_type
@@ -20,8 +19,7 @@ _SIDE = 64
 _WORDS = 5
 
 
-@dataclass(frozen=True)
-class _Routine:
+class _Routine(Record):
     """Its `args` are a block, the stride between its columns, its height and width, and where its rows go."""
 
     dtype: DType

@@ -2,8 +2,9 @@
 
 import ctypes
 import sys
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -27,39 +28,56 @@ def host_target() -> Target:
     return x86_target(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), sys.platform)
 
 
-def object_code(text: str, target: Target) -> bytes:
-    """Several threads can compile at once."""
-    with _optimized(text, target) as (module, machine), ffi.OutputString() as problem:
+class Job:
+    """A module on its way to object code, in a context of its own, so that LLVM keeps nothing of it afterwards."""
+
+    def __init__(self, text: str, target: Target) -> None:
+        self._target = target
+        owned = ExitStack()
+        # Left to the garbage collector, the context might be freed first, and the module with it twice.
+        self._free = weakref.finalize(self, owned.close)
+        self._free.atexit = False
+        self.module = owned.enter_context(llvm.parse_assembly(text, owned.enter_context(llvm.create_context())))
+        self.module.verify()
+        with _machine(target) as machine:
+            _optimize(self.module, machine, target)
+        self._problem = ffi.OutputString()
+        self._buffer: Any = None
+
+    def generate(self) -> None:
+        """Most of the work, in a single native call. Several threads can do it at once, each for its own job."""
         # llvmlite puts one lock around all its functions. This one needs none, as it shares no context or machine.
         locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
-        buffer = getattr(locked, "_cfn", locked)(machine, module, True, problem)
-        if not buffer:
-            raise RuntimeError(str(problem))
-    try:
-        return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
-    finally:
-        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        with _machine(self._target) as machine:
+            self._buffer = getattr(locked, "_cfn", locked)(machine, self.module, True, self._problem)
+
+    def object_code(self) -> bytes:
+        """Once, after `generate`."""
+        self._free()
+        if not (buffer := self._buffer):
+            raise RuntimeError(str(self._problem))
+        try:
+            return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+        finally:
+            ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def assembly(text: str, target: Target) -> str:
     """The instructions that a module compiles to, for reading. Comments mark the loops and the spills."""
-    with _optimized(text, target) as (module, machine):
+    job = Job(text, target)
+    with _machine(target) as machine:
         machine.set_asm_verbosity(True)
-        return str(machine.emit_assembly(module))
+        return str(machine.emit_assembly(job.module))
 
 
 @contextmanager
-def _optimized(text: str, target: Target) -> Iterator[tuple[Any, Any]]:
-    """A module in a context of its own, so that LLVM keeps nothing of it afterwards, and a machine to compile it."""
+def _machine(target: Target) -> Iterator[Any]:
     idle = _idle_machines.setdefault(target, [])
     try:
         machine = idle.pop()
     except IndexError:
         machine = _new_machine(target)
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        module.verify()
-        _optimize(module, machine, target)
-        yield module, machine
+    yield machine
     idle.append(machine)
 
 

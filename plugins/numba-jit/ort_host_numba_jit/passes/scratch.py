@@ -1,8 +1,8 @@
 """Lays all intermediate results out in one block of scratch memory."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.ir.arithmetic import round_up
 from ort_host_numba_jit.ir.sizes import Dim, hint, maximum
 from ort_host_numba_jit.ir.steps import Step
@@ -12,8 +12,7 @@ from ort_host_numba_jit.runtime.abi import ALIGNMENT
 _SLOTS_TRIED = 64  # Trying every free slot would take quadratic time in a very wide graph.
 
 
-@dataclass(frozen=True, eq=False)
-class ScratchPlan:
+class ScratchPlan(Record, eq=False):
     offsets: Mapping[Buffer, Dim]
     total_bytes: Dim
 

@@ -1,10 +1,10 @@
 """What the symbols of a partition's executables stand for."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Protocol
 
-from ort_host.sdk import Array
+from ort_host.sdk import Array, Record
 
 
 class UserFunction(Protocol):
@@ -13,8 +13,7 @@ class UserFunction(Protocol):
     def error(self, status: int) -> Exception: ...
 
 
-@dataclass
-class Store:
+class Store(Record, eq=False):
     """All variants of a partition share one. The compiler adds to it, and it may come from an earlier process."""
 
     weights: dict[str, Array] = field(default_factory=dict)

@@ -109,7 +109,7 @@ class Variant:
         return error
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Call:
     """A variant's table for one set of sizes. It does not change, so concurrent runs share it."""
 

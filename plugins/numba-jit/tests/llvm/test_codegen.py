@@ -1,16 +1,20 @@
 import ctypes
+import gc
 import subprocess
 import sys
+import threading
+import weakref
 from dataclasses import dataclass, replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from jit import HOST, assembly, load, object_code
+from jit import HOST, address_of, assembly, compile_modules, load, object_code
 from ort_host_numba_jit.ir.target import AVX2, AVX512, NEON, SSE
 from ort_host_numba_jit.kernels.pool import Driver
 from ort_host_numba_jit.linking import POOL
-from ort_host_numba_jit.llvm import objects, vector_math
+from ort_host_numba_jit.llvm import codegen, objects, vector_math
 from ort_host_numba_jit.llvm.linker import link
 from ort_host_numba_jit.runtime.loader import LoadedCode
 
@@ -107,7 +111,7 @@ def test_a_target_has_only_the_features_that_are_switched_on():
 
 def test_kernels_compile_side_by_side():
     modules = [objects.module_of(Returns(n), HOST) for n in range(16)]
-    code = LoadedCode(link(objects.compile_modules(modules, HOST, threads=4)))
+    code = LoadedCode(link(compile_modules(modules, HOST, threads=4)))
     assert [call(address) for address in code.entries] == list(range(16))
     assert len(emitted) == 16
 
@@ -141,10 +145,10 @@ def test_another_process_hits_the_cache_without_numba():
     script = """
 import sys
 from ort_host_numba_jit.kernels.pool import Driver
-from ort_host_numba_jit.llvm import codegen, objects
+from ort_host_numba_jit.llvm import codegen, codegen, objects
 del Driver.emit
 target = codegen.host_target()
-assert objects.compile_modules([objects.module_of(Driver(), target)], target) and "numba" not in sys.modules
+assert objects.Compilation(target).objects([objects.module_of(Driver(), target)]) and "numba" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
@@ -168,3 +172,34 @@ def test_a_value_used_outside_its_block_is_an_error_and_not_a_crash(compile_kern
 
     with pytest.raises(RuntimeError, match="does not dominate"):
         compile_kernel(emit)
+
+
+def test_a_requested_module_compiles_while_its_caller_does_other_work(monkeypatch):
+    generated, generate = threading.Event(), codegen.Job.generate
+    monkeypatch.setattr(codegen.Job, "generate", lambda job: generate(job) or generated.set())
+    module = objects.module_of(Returns(5), HOST)
+    with objects.Compilation(HOST, threads=2) as compilation:
+        compilation.request([module, module])
+        assert generated.wait(60)
+        assert call(address_of(*compilation.objects([module]))) == 5
+    assert len(emitted) == 1
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_failed_compilation_leaves_no_helper_and_can_be_tried_again(monkeypatch, threads):
+    modules = [objects.module_of(Returns(n), HOST) for n in range(20)]
+    with objects.Compilation(HOST, threads) as compilation:
+        with monkeypatch.context() as patch, pytest.raises(MemoryError):
+            patch.setattr(codegen.Job, "generate", mock.Mock(side_effect=MemoryError))
+            compilation.objects(modules[:1])
+        assert call(address_of(*compilation.objects(modules[:1]))) == 0
+        compilation.request(modules)
+    assert "ort-host-compiler" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_a_job_that_is_left_to_the_garbage_collector_is_freed_once():
+    job = codegen.Job(objects.module_of(Returns(1), HOST).write(), HOST)
+    job.cycle, module = job, weakref.ref(job.module)
+    del job
+    gc.collect()
+    assert module() is None

@@ -28,8 +28,8 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def serve(cache, monkeypatch, caplog):
     """Checks a session's answer as a new process would, and returns how many kernels that compiled."""
-    compiled, object_code = [], codegen.object_code
-    monkeypatch.setattr(codegen, "object_code", lambda *given: compiled.append(given) or object_code(*given))
+    compiled, job = [], codegen.Job
+    monkeypatch.setattr(codegen, "Job", lambda *given: compiled.append(given) or job(*given))
 
     def serve():
         compiled.clear()

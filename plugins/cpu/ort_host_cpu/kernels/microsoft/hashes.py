@@ -1,13 +1,12 @@
 """Hashes of features and of n-grams."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ort_host.sdk import Array, Compute, InvalidArgument, OpKernelInfo
+from ort_host.sdk import Array, Compute, InvalidArgument, OpKernelInfo, Record
 from ort_host_cpu.kernels.microsoft.packed_batches import captured_counts, sequence_spans
 from ort_host_cpu.operands import scalar
 from ort_host_cpu.pacing import stoppable
@@ -48,8 +47,7 @@ def _rotated(words: Array, bits: int) -> Array:
     return words << bits | words >> (32 - bits)
 
 
-@dataclass(frozen=True)
-class _NGramHasher:
+class _NGramHasher(Record):
     """For each order from 2 up, `heads` remainders of one mix of the latest tokens."""
 
     order: int

@@ -6,13 +6,12 @@ do arithmetic in.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from ort_host.sdk import Array, InvalidArgument, numpy_dtype
+from ort_host.sdk import Array, InvalidArgument, Record, numpy_dtype
 from ort_host_cpu.pacing import uncut
 from ort_host_cpu.registry import kernels
 
@@ -21,8 +20,7 @@ _NONLINEAR = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 
 _DOUBLED_FLOAT4 = (2 * np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(float)).astype(np.int16)
 
 
-@dataclass(frozen=True)
-class _Format:
+class _Format(Record):
     elements: int
     layout: np.dtype[Any]
     decode: Callable[..., Array]

@@ -1,9 +1,9 @@
 """Einsum, as views, products and sums. Operands are taken from left to right."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from ort_host.sdk import InvalidArgument, einsum_labels
+from ort_host.sdk import InvalidArgument, Record, einsum_labels
 from ort_host_numba_jit.frontend.operators.products import matmul
 from ort_host_numba_jit.frontend.operators.reductions import total
 from ort_host_numba_jit.frontend.rules import FLOATS, NUMBERS, lowers
@@ -13,8 +13,7 @@ from ort_host_numba_jit.ir.sizes import Dim, same
 from ort_host_numba_jit.ir.views import View
 
 
-@dataclass(frozen=True, eq=False)
-class _Operand:
+class _Operand(Record, eq=False):
     """A tensor with another letter for each axis."""
 
     view: View

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import numpy as np
 
-from ort_host.sdk import Array, GraphViewer, InvalidArgument, Node, ValueType, normalize_axis
+from ort_host.sdk import Array, GraphViewer, InvalidArgument, Node, Record, ValueType, normalize_axis
 from ort_host_numba_jit.frontend.operators.bags import find_bags, pool_bags
 from ort_host_numba_jit.frontend.operators.gathers import gather
 from ort_host_numba_jit.frontend.operators.orders import directed
@@ -25,8 +24,7 @@ _RESIZING = ("Concat", "Pad", "Slice", "Split", "Tile", "Resize", "Expand", "Uns
 _FIXING = ("MatMul", "Gemm", "FusedMatMul", "FusedGemm", "LSTM", "GRU", "RNN")
 
 
-@dataclass(frozen=True, eq=False)
-class Body:
+class Body(Record, eq=False):
     """A rule gets it before the node's inputs. `lower` appends its steps, and gives its outputs for some inputs."""
 
     graph: GraphViewer

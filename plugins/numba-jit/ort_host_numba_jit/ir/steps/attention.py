@@ -1,8 +1,8 @@
 """Attention, and its key-value cache."""
 
-from dataclasses import dataclass
 from typing import ClassVar
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.ir.formulas import Formula
 from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.steps.base import FusingStep, Step
@@ -10,7 +10,6 @@ from ort_host_numba_jit.ir.tiles import Tile
 from ort_host_numba_jit.ir.views import View
 
 
-@dataclass(frozen=True, eq=False)
 class Attention(FusingStep):
     """A product, a softmax and another product, which only ever holds a few rows of the scores.
 
@@ -47,7 +46,6 @@ class Attention(FusingStep):
         return min(self.key_tile.rows, self.value_tile.rows)
 
 
-@dataclass(frozen=True, eq=False)
 class Append(Step):
     """Each head gets the rows of `past` before its sequence's start, then those of `new`, and then zeros.
 
@@ -76,8 +74,7 @@ class Append(Step):
         return [self.out]
 
 
-@dataclass(frozen=True, eq=False)
-class Cache:
+class Cache(Record, eq=False):
     """`past` and `present` are contiguous [batch, heads, rows, size]. The `new` row of each is [batch, heads, size]."""
 
     present: View
@@ -85,7 +82,6 @@ class Cache:
     new: View
 
 
-@dataclass(frozen=True, eq=False)
 class Decode(Step):
     """Attention of one new token, which reads each row of the caches once, and copies it as `Append` would.
 
@@ -119,7 +115,6 @@ class Decode(Step):
         return [(cache.present, cache.past) for cache in (self.keys, self.values)]
 
 
-@dataclass(frozen=True, eq=False)
 class JoinParts(FusingStep):
     """From the `parts` that `Decode` left to its result, [batch, heads, group, size]."""
 

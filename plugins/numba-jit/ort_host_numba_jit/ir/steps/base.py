@@ -1,22 +1,21 @@
 """What all steps have in common."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.ir.formulas import Formula, Result
 from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.views import View
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(Record):
     """A node of the model, as profiles and as errors call it."""
 
     name: str
     description: str
 
 
-@dataclass(frozen=True, eq=False)
-class Step:
+class Step(Record, eq=False):
     """The work of one kernel call. `reads` and `writes` must list every view, since the passes know no others."""
 
     nodes: tuple[Origin, ...] = field(default=(), repr=False, kw_only=True)
@@ -40,7 +39,6 @@ class Step:
         return 0
 
 
-@dataclass(frozen=True, eq=False)
 class FusingStep(Step):
     """A step that can take on the element-wise work after it. It fills `result` in rows along the last axis."""
 
@@ -60,7 +58,6 @@ class FusingStep(Step):
         return [self.result.out]
 
 
-@dataclass(frozen=True, eq=False)
 class ReadingStep(FusingStep):
     """A step that can also take on the element-wise work before it, since it reads each element of `source` once."""
 

@@ -1,7 +1,6 @@
 """Steps that compute or move each element by itself."""
 
-from dataclasses import dataclass
-
+from ort_host.sdk import Record
 from ort_host_numba_jit.ir.arithmetic import is_fixed
 from ort_host_numba_jit.ir.formulas import Formula
 from ort_host_numba_jit.ir.sizes import Dim
@@ -10,12 +9,10 @@ from ort_host_numba_jit.ir.types import compute_type
 from ort_host_numba_jit.ir.views import View
 
 
-@dataclass(frozen=True, eq=False)
 class Map(FusingStep):
     """One loop over any number of element-wise operations, of which a copy is the shortest. Nothing is `Computed`."""
 
 
-@dataclass(frozen=True, eq=False)
 class TransposingMap(FusingStep):
     """A `Map` over square blocks of the last two axes. What runs down the columns is first transposed in the cache."""
 
@@ -27,12 +24,10 @@ class TransposingMap(FusingStep):
         return fills_lanes and is_fixed(down, 1) and not (is_fixed(across, 0) or is_fixed(across, 1))
 
 
-@dataclass(frozen=True, eq=False)
 class Count(FusingStep):
     """0, 1, 2 and so on."""
 
 
-@dataclass(frozen=True, eq=False)
 class WriteSizes(Step):
     """Stores the results of shape arithmetic, where they are needed as a tensor. A float32 is given as its bits."""
 
@@ -48,8 +43,7 @@ class WriteSizes(Step):
         return [self.out]
 
 
-@dataclass(frozen=True, eq=False)
-class Stripes:
+class Stripes(Record, eq=False):
     """`count` runs of `length` elements, `period` apart."""
 
     start: Dim
@@ -58,7 +52,6 @@ class Stripes:
     length: Dim
 
 
-@dataclass(frozen=True, eq=False)
 class Border(Step):
     """Fills the edge of a padded buffer, whose interior another step writes.
 
@@ -78,8 +71,7 @@ class Border(Step):
         return [self.out]
 
 
-@dataclass(frozen=True, eq=False)
-class Lookup:
+class Lookup(Record, eq=False):
     """Indices into an axis of `size` elements that lie `stride` apart. Negative ones are wrong unless it `wraps`."""
 
     indices: View
@@ -88,7 +80,6 @@ class Lookup:
     wraps: bool = True
 
 
-@dataclass(frozen=True, eq=False)
 class Gather(FusingStep):
     """Each element is the one of `data` at its own index, moved on by each lookup. All views have one shape."""
 
@@ -100,7 +91,6 @@ class Gather(FusingStep):
         return [self.data, *(lookup.indices for lookup in self.lookups)]
 
 
-@dataclass(frozen=True, eq=False)
 class UserCall(Step):
     """Calls the user's compiled function whose symbol is `function`. All views are contiguous."""
 

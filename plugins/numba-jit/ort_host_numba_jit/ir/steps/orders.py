@@ -1,12 +1,9 @@
 """Steps whose results depend on the order of the elements along an axis."""
 
-from dataclasses import dataclass
-
 from ort_host_numba_jit.ir.steps.base import Step
 from ort_host_numba_jit.ir.views import View
 
 
-@dataclass(frozen=True, eq=False)
 class Accumulate(Step):
     """Running totals down the last axis but one. Vectors run along the last, in which `out` is contiguous."""
 
@@ -23,7 +20,6 @@ class Accumulate(Step):
         return [self.out]
 
 
-@dataclass(frozen=True, eq=False)
 class TopK(Step):
     """The smallest or `largest` of each row, in order. Of equal ones the earlier comes first, and NaN is largest."""
 
@@ -41,7 +37,6 @@ class TopK(Step):
         return [self.values, self.positions]
 
 
-@dataclass(frozen=True, eq=False)
 class Suppress(Step):
     """For each image and class, the boxes that no better chosen one overlaps too much, from the best on.
 

@@ -1,14 +1,11 @@
 """Steps that, like `Gather`, find their elements at places that are data."""
 
-from dataclasses import dataclass
-
 from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.steps.base import FusingStep, Step
 from ort_host_numba_jit.ir.steps.maps import Lookup
 from ort_host_numba_jit.ir.views import View
 
 
-@dataclass(frozen=True, eq=False)
 class Scatter(Step):
     """Each update in turn goes to the element of `out` at its own index, moved on by each lookup.
 
@@ -29,7 +26,6 @@ class Scatter(Step):
         return [self.out]
 
 
-@dataclass(frozen=True, eq=False)
 class Blend(FusingStep):
     """Each element is a weighted sum of taps: those of `data` at its own index, moved on by a place times `stride`.
 
@@ -48,7 +44,6 @@ class Blend(FusingStep):
         return [self.data, self.places, self.weights, self.drops_zeros]
 
 
-@dataclass(frozen=True, eq=False)
 class AlignRegions(FusingStep):
     """Pools bilinear samples in each bin of each region. A sample outside the image is 0.
 
@@ -68,7 +63,6 @@ class AlignRegions(FusingStep):
         return [self.images, self.corners, self.owners]
 
 
-@dataclass(frozen=True, eq=False)
 class PoolBags(FusingStep):
     """Each row of the result combines those rows of `table` that a slice of `indices` names, each times its factor.
 

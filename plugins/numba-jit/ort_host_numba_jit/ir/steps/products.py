@@ -1,7 +1,6 @@
 """Matrix products. A convolution is one whose left operand is a view of overlapping windows."""
 
-from dataclasses import dataclass
-
+from ort_host.sdk import Record
 from ort_host_numba_jit.ir.arithmetic import ceil_div, is_fixed, product
 from ort_host_numba_jit.ir.sizes import Dim, at_least, is_multiple
 from ort_host_numba_jit.ir.steps.base import FusingStep, Step
@@ -11,7 +10,6 @@ from ort_host_numba_jit.ir.views import Shape, View
 _BLOCK_COLUMNS = 384
 
 
-@dataclass(frozen=True, eq=False)
 class Product(FusingStep):
     """The result is [batch..., rows..., columns], and `left` is [batch..., rows..., depth...].
 
@@ -95,12 +93,10 @@ class Product(FusingStep):
         return is_dense and is_plain and not self.is_packed and not at_least(product(self.rows), 2)
 
 
-@dataclass(frozen=True, eq=False)
 class ShallowProduct(Product):
     """Its weights are packed, and its epilogue takes the sums of a tile in their registers."""
 
 
-@dataclass(frozen=True, eq=False)
 class Dots(FusingStep):
     """A product with too few columns to fill a vector. Its vectors run along the depth, and then along the rows.
 
@@ -116,8 +112,7 @@ class Dots(FusingStep):
         return [self.left, self.right]
 
 
-@dataclass(frozen=True, eq=False)
-class Blocks:
+class Blocks(Record, eq=False):
     """Weights of a few bits, which have a scale and a zero point for each block of their depth.
 
     Each view is [panels, rows, width]. An int32 of `words` holds codes that follow one another in depth.
@@ -138,8 +133,7 @@ class Blocks:
         return int(self.words.shape[1]) * 32 // self.bits
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class BlockProduct(Product):
+class BlockProduct(Product, kw_only=True):
     """For many rows: each unit expands its panels into local memory. `right` is the words of `weights`."""
 
     weights: Blocks
@@ -153,7 +147,6 @@ class BlockProduct(Product):
         return self.weights.depth
 
 
-@dataclass(frozen=True, eq=False)
 class ThinBlockProduct(FusingStep):
     """For a small fixed number of rows: weights are expanded in registers."""
 
@@ -168,7 +161,6 @@ class ThinBlockProduct(FusingStep):
         return [self.left, *self.weights.views]
 
 
-@dataclass(frozen=True, eq=False)
 class QuantizeBlocks(Step):
     """Rounds each block of the rows of `values` to int8, for weights of so many `bits`, whose blocks are as long.
 
@@ -190,8 +182,7 @@ class QuantizeBlocks(Step):
         return [self.out]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class IntegerBlockProduct(Product):
+class IntegerBlockProduct(Product, kw_only=True):
     """`left` comes from `QuantizeBlocks`, and `right` is the words of `weights`. Each block's sum is exact."""
 
     weights: Blocks
@@ -206,7 +197,6 @@ class IntegerBlockProduct(Product):
         return [self.left, *self.weights.views]
 
 
-@dataclass(frozen=True, eq=False)
 class ExpertProduct(FusingStep):
     """Each row of `left`, [tokens, chosen, depth], times the weights of the expert that `choices` names for it.
 

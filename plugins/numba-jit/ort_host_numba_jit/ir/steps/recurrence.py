@@ -1,8 +1,8 @@
 """The loop over time of a recurrent layer."""
 
-from dataclasses import dataclass
 from typing import ClassVar
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.ir.arithmetic import ceil_div
 from ort_host_numba_jit.ir.formulas import Formula
 from ort_host_numba_jit.ir.sizes import Dim
@@ -12,8 +12,7 @@ from ort_host_numba_jit.ir.views import View
 from ort_host_numba_jit.runtime.abi import LINE_WORDS
 
 
-@dataclass(frozen=True)
-class Cell:
+class Cell(Record):
     """A plain RNN. `variant` is the one switch that each of the others has."""
 
     activations: tuple[Formula, ...]
@@ -47,7 +46,6 @@ class LstmCell(Cell):
     states = 2
 
 
-@dataclass(frozen=True, eq=False)
 class Recurrence(Step):
     """A unit is a direction, a chunk of the batch, and one of the `parts` of the hidden units.
 
@@ -99,8 +97,7 @@ class Recurrence(Step):
         return (batch + 3) * self.cell.gates * self.weights.shape[2] * self.tile.width * size // 16
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class IntegerRecurrence(Recurrence):
+class IntegerRecurrence(Recurrence, kw_only=True):
     """An LSTM with 8-bit weights. Before each product, a chunk's hidden states are quantized by their own range.
 
     The further views are [directions, gates, size]. Their integers count from the tile's `shift`.

@@ -1,6 +1,5 @@
 """Steps that combine the elements of a row, or of several axes."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from ort_host.sdk import DType
@@ -8,7 +7,6 @@ from ort_host_numba_jit.ir.steps.base import ReadingStep, Step
 from ort_host_numba_jit.ir.views import Shape, View
 
 
-@dataclass(frozen=True, eq=False)
 class Reduce(ReadingStep):
     """Combines the elements of `source` with an operation. Its axes are those of the result and then `extent`.
 
@@ -21,14 +19,12 @@ class Reduce(ReadingStep):
     across: bool = False
 
 
-@dataclass(frozen=True, eq=False)
 class Softmax(ReadingStep):
     """Along the last axis. The kind "masked" gives zeros rather than NaN for a row that is all minus infinity."""
 
     kind: Literal["plain", "masked", "log"] = "plain"
 
 
-@dataclass(frozen=True, eq=False)
 class Normalize(ReadingStep):
     """Scales each row to a root mean square of 1, after taking off its mean if `centred`."""
 
@@ -36,7 +32,6 @@ class Normalize(ReadingStep):
     centred: bool
 
 
-@dataclass(frozen=True, eq=False)
 class Extremes(Step):
     """Each row of `out` gets the least and the greatest of 0 and a part of `values`. A NaN reaches one of the two."""
 

@@ -1,7 +1,5 @@
 """Steps that are taken again and again."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from ort_host_numba_jit.ir.sizes import Dim
@@ -9,7 +7,6 @@ from ort_host_numba_jit.ir.steps.base import Step
 from ort_host_numba_jit.ir.views import View, constant_view
 
 
-@dataclass(frozen=True, eq=False)
 class Turn(Step):
     """Adds 1 to `counter`. It leaves the `Repeat` that it is in if that reaches `trips`, or `condition` is false."""
 
@@ -26,7 +23,6 @@ class Turn(Step):
         return [self.counter]
 
 
-@dataclass(frozen=True, eq=False)
 class Repeat(Step):
     """Takes its steps over and over, until `turn` leaves. None of them is a `Repeat`.
 
@@ -50,7 +46,6 @@ class Repeat(Step):
         return [view for step in self.steps for view in step.writes]
 
 
-@dataclass(frozen=True, eq=False)
 class Barrier(Step):
     """Stands for `later` steps while those before them are fused, so that what they read is kept. It has no kernel."""
 

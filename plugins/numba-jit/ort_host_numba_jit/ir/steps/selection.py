@@ -1,12 +1,9 @@
 """Steps that choose elements by their values."""
 
-from dataclasses import dataclass
-
 from ort_host_numba_jit.ir.steps.base import Step
 from ort_host_numba_jit.ir.views import View
 
 
-@dataclass(frozen=True, eq=False)
 class Locate(Step):
     """Each column of `places` is the index of an element that is not zero, in order. It has one for each of them."""
 
@@ -22,7 +19,6 @@ class Locate(Step):
         return [self.places]
 
 
-@dataclass(frozen=True, eq=False)
 class Distinct(Step):
     """The `length` distinct `values` of a vector, in the order in which they appear unless it `sorts` them.
 

@@ -1,12 +1,9 @@
 """Fourier transforms."""
 
-from dataclasses import dataclass
-
 from ort_host_numba_jit.ir.steps.base import Step
 from ort_host_numba_jit.ir.views import View
 
 
-@dataclass(frozen=True, eq=False)
 class Fourier(Step):
     """The first bins of the spectrum of each frame times a window, computed in float64.
 

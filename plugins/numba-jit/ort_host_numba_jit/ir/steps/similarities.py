@@ -1,12 +1,9 @@
 """Steps that compare samples with a model's own: distances, support vector machines and the search for a key."""
 
-from dataclasses import dataclass
-
 from ort_host_numba_jit.ir.steps.base import FusingStep, Step
 from ort_host_numba_jit.ir.views import View
 
 
-@dataclass(frozen=True, eq=False)
 class Distances(FusingStep):
     """The squared distance from each of `rows` to each vector, in float64. `panels` is [panels, features, vectors]."""
 
@@ -18,7 +15,6 @@ class Distances(FusingStep):
         return [self.rows, self.panels]
 
 
-@dataclass(frozen=True, eq=False)
 class Decisions(Step):
     """Weighted sums of the `kernel` function of each of `rows` and the vectors in `panels`, as for `Distances`.
 
@@ -44,7 +40,6 @@ class Decisions(Step):
         return [self.out]
 
 
-@dataclass(frozen=True, eq=False)
 class Coupling(Step):
     """Class probabilities from `chances`, which is [rows, classes, classes]: how each fares against each other one."""
 
@@ -60,7 +55,6 @@ class Coupling(Step):
         return [self.out]
 
 
-@dataclass(frozen=True, eq=False)
 class Search(Step):
     """For each of `sought`, the answer at the place of the last equal one of the ascending `keys`. All have one axis.
 

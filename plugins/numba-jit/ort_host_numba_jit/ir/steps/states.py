@@ -1,13 +1,10 @@
 """The loop over tokens of linear attention."""
 
-from dataclasses import dataclass
-
 from ort_host_numba_jit.ir.sizes import Dim
 from ort_host_numba_jit.ir.steps.base import Step
 from ort_host_numba_jit.ir.views import View
 
 
-@dataclass(frozen=True, eq=False)
 class LinearAttention(Step):
     """Each head has a state, which starts as `past`. A token changes it and then reads it with each of its queries.
 

@@ -1,12 +1,9 @@
 """Functions of one 8-bit tensor."""
 
-from dataclasses import dataclass
-
 from ort_host_numba_jit.ir.steps.base import Step
 from ort_host_numba_jit.ir.views import View
 
 
-@dataclass(frozen=True, eq=False)
 class ByTable(Step):
     """Each byte of `out` is the one of `table` at the bits of a code. All three are contiguous, with one axis."""
 

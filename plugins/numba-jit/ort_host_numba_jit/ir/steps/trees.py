@@ -1,6 +1,5 @@
 """Tree ensembles."""
 
-from dataclasses import dataclass
 from enum import IntEnum
 
 from ort_host_numba_jit.ir.sizes import Dim
@@ -17,7 +16,6 @@ class TreeField(IntEnum):
     VOTES = 3
 
 
-@dataclass(frozen=True, eq=False)
 class TreeWalk(Step):
     """Combines the votes of all trees for each of `rows`. A unit is one of the `blocks` of the rows.
 

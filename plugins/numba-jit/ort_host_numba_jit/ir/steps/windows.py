@@ -1,6 +1,6 @@
 """Steps that slide a window over [batch, positions..., channels]."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import ClassVar
 
 from ort_host.sdk import Window
@@ -14,7 +14,6 @@ from ort_host_numba_jit.ir.views import Shape, View
 _LEAST_PATCHES, _MOST_PATCHES = 12, 48
 
 
-@dataclass(frozen=True, eq=False)
 class Stencil(FusingStep):
     """A pool or a depthwise convolution, in which each channel is combined only with itself.
 
@@ -41,8 +40,7 @@ class Stencil(FusingStep):
         return self.result.out.size * self.turns * product(window.kernel for window in self.windows)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class CodeStencil(Stencil):
+class CodeStencil(Stencil, kw_only=True):
     """A depthwise convolution of an image of codes in integers. Taps outside the source read the code in `fill`.
 
     An int32 of `weights`, which are [groups, columns, channels], holds the taps of a `dot.group` of rows.
@@ -61,7 +59,6 @@ class CodeStencil(Stencil):
         return self.result.out.size * ceil_div(down.kernel, self.dot.group) * across.kernel
 
 
-@dataclass(frozen=True, eq=False)
 class ByPatches(ReadingStep):
     """A convolution of stride 1 that trades most multiplications for transforms of small patches.
 
@@ -100,7 +97,6 @@ class ByPatches(ReadingStep):
         return ceil_div(min(max(int(self.result.out.shape[-1]) // 4, _LEAST_PATCHES), _MOST_PATCHES), self.tile.rows)
 
 
-@dataclass(frozen=True, eq=False)
 class Winograd(ByPatches):
     """In floats, whose rounding errors a transform spreads over the positions of a patch.
 
@@ -117,7 +113,6 @@ class Winograd(ByPatches):
         return [*super().operands, self.plain_filters, self.importances]
 
 
-@dataclass(frozen=True, eq=False)
 class IntegerWinograd(ByPatches):
     """Exact, for 3x3 taps and patches of 6x6. The source has 9 bits, and an element of the filters is two channels.
 

@@ -1,12 +1,11 @@
 """What a search forbids or discourages."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ort_host.sdk import Array
+from ort_host.sdk import Array, Record
 from ort_host_cpu.kernels.microsoft.tokens import repeating_tokens
 
 FORBIDDEN = np.finfo(np.float32).min
@@ -14,8 +13,7 @@ FORBIDDEN = np.finfo(np.float32).min
 _LATEST_FIRST_TIMESTAMP = 50
 
 
-@dataclass(frozen=True)
-class Rules:
+class Rules(Record):
     """The masks are 0 for a token that is forbidden: always, or as the first of one sequence."""
 
     attributes: Mapping[str, Any]
