@@ -12,7 +12,6 @@ from ort_host.sdk import MemoryInfo as OrtMemoryInfo
 from ort_host.sdk import MemType as OrtMemType
 from ort_host.sdk._memory import OrtDeviceMemoryType, OrtMemoryInfoDeviceType
 from ort_host.sdk._random import set_seed
-from ort_host.session.compiler import ModelCompiler, OrtCompileApiFlags
 from ort_host.session.environment import (
     disable_telemetry_events,
     enable_telemetry_events,
@@ -31,8 +30,6 @@ from ort_host.session.model.signature import NodeArg
 from ort_host.session.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
 from ort_host.session.selection import get_available_providers
 from ort_host.session.session import InferenceSession
-from ort_host.session.tensors.binding import IOBinding
-from ort_host.session.tensors.binding import IOBinding as SessionIOBinding
 from ort_host.session.tensors.shared_allocators import (
     OrtArenaCfg,
     create_and_register_allocator,
@@ -40,19 +37,22 @@ from ort_host.session.tensors.shared_allocators import (
     unregister_allocator,
 )
 from ort_host.session.tensors.values import OrtValue
-from ort_host.session.tensors.vectors import OrtValueVector, copy_tensors
 
 if TYPE_CHECKING:
     from ort_host.session.adapters.lora import AdapterFormat, LoraAdapter
+    from ort_host.session.compiler import ModelCompiler, OrtCompileApiFlags
     from ort_host.session.hardware.kinds import OrtDevice, OrtDeviceVendorId, OrtHardwareDeviceType
     from ort_host.session.hardware.listing import OrtEpDevice, OrtHardwareDevice, OrtSyncStream, get_ep_devices
     from ort_host.session.hardware.memory import create_and_register_allocator_v2
     from ort_host.session.hardware.policies import OrtExecutionProviderDevicePolicy
+    from ort_host.session.tensors.binding import IOBinding, SessionIOBinding
+    from ort_host.session.tensors.vectors import OrtValueVector, copy_tensors
 else:
     __getattr__ = lazy_exports(
         __name__,
         {
             "ort_host.session.adapters.lora": ["AdapterFormat", "LoraAdapter"],
+            "ort_host.session.compiler": ["ModelCompiler", "OrtCompileApiFlags"],
             "ort_host.session.hardware.kinds": ["OrtDevice", "OrtDeviceVendorId", "OrtHardwareDeviceType"],
             "ort_host.session.hardware.listing": [
                 "OrtEpDevice",
@@ -62,6 +62,8 @@ else:
             ],
             "ort_host.session.hardware.memory": ["create_and_register_allocator_v2"],
             "ort_host.session.hardware.policies": ["OrtExecutionProviderDevicePolicy"],
+            "ort_host.session.tensors.binding": ["IOBinding", "SessionIOBinding"],
+            "ort_host.session.tensors.vectors": ["OrtValueVector", "copy_tensors"],
         },
     )
 

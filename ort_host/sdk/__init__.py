@@ -3,11 +3,13 @@
 from typing import TYPE_CHECKING
 
 from ort_host._process.cache import DiskCache
+from ort_host._process.collector import collecting_rarely
 from ort_host._process.dumps import dump
 from ort_host._process.forks import delay_forks
 from ort_host._process.imports import lazy_exports
 from ort_host._process.interruptions import is_interruption
 from ort_host._process.limits import check_fits
+from ort_host._process.packages import package_digest
 from ort_host._process.records import Record
 from ort_host._process.threads import default_thread_count
 from ort_host.analysis.viewer import GraphViewer
@@ -166,6 +168,7 @@ __all__ = [
     "Window",
     "axis_sampling",
     "check_fits",
+    "collecting_rarely",
     "create_supported_partitions",
     "cubic_weights",
     "current_run",
@@ -185,6 +188,7 @@ __all__ = [
     "normalize_axes",
     "normalize_axis",
     "numpy_dtype",
+    "package_digest",
     "padding_layout",
     "random_generator",
     "reshaped",

@@ -23,7 +23,6 @@ from ort_host.sdk import CPU, AllocatorStats, Device, MemoryInfo, Run
 from ort_host.sdk._memory import device_of
 from ort_host.session import pickling
 from ort_host.session.background import Callback
-from ort_host.session.compiler import save_compiled_model
 from ort_host.session.config import COMPILE
 from ort_host.session.logs import LOGGER
 from ort_host.session.model.loaded import LoadedModel
@@ -32,12 +31,12 @@ from ort_host.session.model.signature import NodeArg, NotAnOutput, Signature
 from ort_host.session.options import RunOptions, SessionOptions
 from ort_host.session.selection import ProviderChoice, ProviderOptions, Request, read_requests
 from ort_host.session.stored.states import State
-from ort_host.session.tensors.binding import IOBinding
 from ort_host.session.tensors.values import OrtValue, empty_value, named_device
 
 if TYPE_CHECKING:
     from ort_host.session.hardware.kinds import OrtDevice
     from ort_host.session.hardware.listing import OrtEpDevice
+    from ort_host.session.tensors.binding import IOBinding
     from ort_host.session.tensors.vectors import OrtValueVector
 
 
@@ -70,7 +69,7 @@ class InferenceSession:
             options = with_options_of_model(options, path_or_bytes)
         requests = read_requests(providers or chosen_providers(options, path_or_bytes), provider_options)
         if options._config.get(COMPILE) == "1":
-            save_compiled_model(path_or_bytes, options, requests)
+            late_import("ort_host.session.compiler").save_compiled_model(path_or_bytes, options, requests)
         self._open(path_or_bytes, options, requests)
 
     def _open(
@@ -168,7 +167,8 @@ class InferenceSession:
         )
 
     def io_binding(self) -> IOBinding:
-        return IOBinding(self)
+        binding: IOBinding = late_import("ort_host.session.tensors.binding").IOBinding(self)
+        return binding
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         iobinding._run(self, Run(run_options, self._trace), run_options._adapted if run_options else {})

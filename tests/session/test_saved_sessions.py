@@ -17,7 +17,7 @@ from onnx import helper
 import ort_host
 from graphs import CPU, JIT, NUMPY, TESTING, make_model, node
 from ort_host import onnx_io
-from ort_host._process import digests
+from ort_host._process import digests, packages
 from ort_host._process.cache import DiskCache
 from ort_host.errors import Fail, InvalidArgument, NoSuchFile
 from ort_host.session.saved import keys
@@ -182,14 +182,14 @@ def test_another_processor_or_release_has_another_entry(path, monkeypatch, fact)
 
 
 def test_an_edit_to_a_plugin_changes_its_key(tmp_path, monkeypatch):
-    monkeypatch.setattr(keys, "_IMPORTED_AT", float("inf"))
+    monkeypatch.setattr(packages, "_IMPORTED_AT", float("inf"))
     monkeypatch.setitem(keys.sys.modules, "acme", SimpleNamespace(__path__=[str(tmp_path)]))
     found = []
     for text in ("a = 1", "a = 2", "a = 1"):
         (tmp_path / "kernels.py").write_text(text)
-        found.append(keys._code.__wrapped__("acme"))
-    monkeypatch.setattr(keys, "_IMPORTED_AT", 0)
-    assert found[0] == found[2] != found[1] and keys._code.__wrapped__("acme") not in found
+        found.append(packages.package_digest.__wrapped__("acme"))
+    monkeypatch.setattr(packages, "_IMPORTED_AT", 0)
+    assert found[0] == found[2] != found[1] and packages.package_digest.__wrapped__("acme") not in found
 
 
 @pytest.mark.parametrize("which", [0, -1])

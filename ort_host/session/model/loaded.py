@@ -10,6 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from ort_host import engine, onnx_io
+from ort_host._process.collector import collecting_rarely
 from ort_host._process.imports import late_import
 from ort_host._process.interruptions import unwrapping_interruptions
 from ort_host.engine.execute.profiler import Trace
@@ -54,6 +55,7 @@ class LoadedModel:
     _saver: Saver | None = None
 
     @unwrapping_interruptions()
+    @collecting_rarely()
     def __init__(
         self,
         source: ModelSource,

@@ -18,7 +18,7 @@ from ort_host._process.mappings import HUGE_PAGE, FileMapping
 from ort_host._process.system import open_replaceable
 from ort_host.errors import Fail, InvalidProtobuf
 from ort_host.sdk import Array, SavedPartition
-from ort_host.session.saved.weights import Layout, Record, array_digest, contents_of
+from ort_host.session.saved.weights import Layout, SavedRecord, array_digest, contents_of
 
 MAGIC = b"\x00ORTHOST"  # No protobuf message starts with a zero.
 VERSION = 1
@@ -72,7 +72,7 @@ class CompiledFile:
 
     def saved(self) -> SavedPartition:
         """What the session saved. It holds pickles and machine code."""
-        return Record.from_bytes(self._checked(self._record)).attach([self._map(self._weights)])
+        return SavedRecord.from_bytes(self._checked(self._record)).attach([self._map(self._weights)])
 
     def _open(self) -> BinaryIO:
         return self._source.open("rb") if isinstance(self._source, Path) else io.BytesIO(self._source)
@@ -124,7 +124,7 @@ def write_compiled(
     file.write(bytes(-file.tell() % (HUGE_PAGE if layout.size >= HUGE_PAGE else _MAPPING_GRANULARITY)))
     offset, blob = file.tell(), layout.write(file.write)
     contents["weights"] = _Section(offset, layout.size, blob.checksum)._asdict()
-    contents["record"] = _append(file, Record.of(saved, digests, [blob]).to_bytes())
+    contents["record"] = _append(file, SavedRecord.of(saved, digests, [blob]).to_bytes())
     table = _append(file, late_import("json").dumps(contents).encode())
     file.seek(0)
     file.write(_HEADER.pack(MAGIC, VERSION, table["offset"], table["size"]))

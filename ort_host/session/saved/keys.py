@@ -3,13 +3,13 @@
 import os
 import platform
 import sys
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import import_module
 
-from ort_host._process.digests import digest, digest_of_pieces
+from ort_host._process.digests import digest
 from ort_host._process.interruptions import ignoring
+from ort_host._process.packages import package_digest
 from ort_host._process.system import processor_name
 from ort_host.engine.providers.discovery import installed_providers, installed_tools
 from ort_host.engine.providers.distributions import required_versions
@@ -18,10 +18,7 @@ from ort_host.session.config import COMPILE_PREFIX, DATA_FOLDER, TRUST
 from ort_host.session.options import SessionOptions
 from ort_host.session.selection import ProviderOptions, Request
 
-_IMPORTED_AT = time.time()
 _PROCESSOR_FACTS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU implementer", "CPU part", "isa")
-# The host's layers above the session, on which nothing saved depends.
-_ABOVE = {os.path.join(sys.modules["ort_host"].__path__[0], name) for name in ("batch", "cli", "compat", "testing")}
 
 
 def objection(options: SessionOptions, requests: Sequence[Request]) -> str | None:
@@ -50,7 +47,7 @@ def setting_key(options: SessionOptions, providers: Sequence[tuple[ExecutionProv
             (provider.type, provider.device, sorted(given.items()), _provider_code(type(provider)))
             for provider, given in providers
         ],
-        [_code("ort_host"), required_versions("ort-host"), sys.implementation.cache_tag, sys.platform],
+        [package_digest("ort_host"), required_versions("ort-host"), sys.implementation.cache_tag, sys.platform],
         processor(),
     )
     return digest(ascii(facts).encode())
@@ -82,29 +79,4 @@ def _is_plain(value: object) -> bool:
 def _provider_code(provider_class: type[ExecutionProvider]) -> object:
     packages = {base.__module__.partition(".")[0] for base in provider_class.__mro__[:-1]}
     installed = installed_providers().get(provider_class.type)
-    return [*map(_code, sorted(packages))], installed and required_versions(installed.entry_point.distribution)
-
-
-@cache
-def _code(package: str) -> str:
-    """Stands for a package's files. A version number would miss the edits to one that is being developed."""
-    module = sys.modules[package]
-    folders = getattr(module, "__path__", ())
-    files = [file for folder in folders for file in _files(folder)] if folders else [module.__file__ or ""]
-    return digest_of_pieces(map(_read, files))
-
-
-def _files(folder: str) -> Iterator[str]:
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(
-            name for name in folders if name != "__pycache__" and f"{parent}{os.sep}{name}" not in _ABOVE
-        )
-        yield from (f"{parent}{os.sep}{name}" for name in sorted(names))
-
-
-def _read(path: str) -> bytes:
-    with ignoring(OSError), open(path, "rb", buffering=0) as file:
-        status = os.fstat(file.fileno())
-        # After an upgrade under a running process, the files no longer say what code it runs.
-        return os.urandom(16) if _IMPORTED_AT < status.st_ctime <= time.time() else file.read(status.st_size)
-    return b""
+    return [*map(package_digest, sorted(packages))], installed and required_versions(installed.entry_point.distribution)

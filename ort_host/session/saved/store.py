@@ -8,7 +8,7 @@ from ort_host._process.interruptions import ignoring
 from ort_host._process.mappings import FileMapping
 from ort_host.errors import InvalidArgument
 from ort_host.sdk import Array, SavedPartition
-from ort_host.session.saved.weights import Blob, Layout, Record, array_digest, contents_of
+from ort_host.session.saved.weights import Blob, Layout, SavedRecord, array_digest, contents_of
 
 SIZE_VARIABLE = "ORT_HOST_SESSION_CACHE_SIZE"
 
@@ -31,7 +31,7 @@ class Store:
     def __init__(self) -> None:
         self._files = FileCache("sessions", cache_size())
         self._contents: dict[str, Array] = {}
-        self._attached: list[tuple[Record, SavedPartition]] = []
+        self._attached: list[tuple[SavedRecord, SavedPartition]] = []
 
     def get_locations(self, key: str) -> list[str]:
         """The external data files that a model names."""
@@ -58,15 +58,15 @@ class Store:
             if not (blob := self._write(Layout(new))):
                 return None
             blobs.append(blob)
-        record = Record.of(encoded, digests, blobs)
+        record = SavedRecord.of(encoded, digests, blobs)
         self._files.put(key, record.to_bytes())
         return self._attach(record)
 
-    def _record(self, key: str) -> Record | None:
+    def _record(self, key: str) -> SavedRecord | None:
         data = self._files.get(key)
-        return Record.from_bytes(data) if data else None
+        return SavedRecord.from_bytes(data) if data else None
 
-    def _attach(self, record: Record) -> SavedPartition:
+    def _attach(self, record: SavedRecord) -> SavedPartition:
         encoded = record.attach([self._contents[blob.checksum] for blob in record.blobs])
         self._attached = [*self._attached[:1], (record, encoded)]
         return encoded

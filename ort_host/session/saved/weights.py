@@ -21,7 +21,7 @@ class Blob(NamedTuple):
     offsets: dict[str, int]
 
 
-class Record(NamedTuple):
+class SavedRecord(NamedTuple):
     """An encoded value whose arrays are in blobs. Each array has a digest, a dtype and a shape."""
 
     data: bytes

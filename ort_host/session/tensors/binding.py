@@ -165,3 +165,6 @@ def _tensor_at(address: int, shape: tuple[int, ...], dtype: DType, device: Devic
     if not nbytes:
         return np.empty(shape, dtype)
     return np.frombuffer(memoryview((ctypes.c_ubyte * nbytes).from_address(address)), dtype).reshape(shape)
+
+
+SessionIOBinding = IOBinding

@@ -23,6 +23,7 @@ from ort_host.sdk import (
     Run,
     SavedPartition,
     SessionContext,
+    collecting_rarely,
     current_run,
     delay_forks,
     is_interruption,
@@ -192,6 +193,7 @@ class Partition:
                 self._graph_once_read = graph
             return self._graph_once_read
 
+    @collecting_rarely()
     def _compile(self, signature: Signature, inputs: Sequence[Array]) -> _Entry:
         try:
             from ort_host_numba_jit.compiler import Compiler

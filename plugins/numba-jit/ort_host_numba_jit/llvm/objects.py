@@ -1,13 +1,11 @@
 """Gives modules their object code: from memory, from the disk cache, or compiled on all threads."""
 
-import hashlib
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Protocol, Self
 
-from ort_host.sdk import DiskCache, Record, is_interruption
+from ort_host.sdk import DiskCache, Record, is_interruption, package_digest
 from ort_host_numba_jit.ir.target import Target
 from ort_host_numba_jit.llvm import codegen
 from ort_host_numba_jit.llvm.builder import Builder
@@ -38,15 +36,7 @@ def module_of(emitter: Emitter, target: Target) -> Module:
     return Module(f"{type(emitter).__module__} {emitter!r}", write)
 
 
-def _source_hash() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-# Read on import, so that an upgrade under a running process cannot file old code under the new version.
-_VERSION = f"{_source_hash()} {codegen.VERSION}"
+_VERSION = f"{package_digest('ort_host_numba_jit')} {codegen.VERSION}"
 _disk_cache = DiskCache("numba-jit")
 _recent: dict[str, bytes] = {}
 
