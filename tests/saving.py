@@ -85,7 +85,7 @@ def install_packer(monkeypatch):
 def in_new_process(model, ending="", **environment):
     """Runs a model of `layer` on the default providers, and says which of the slow imports that took."""
     program = (
-        "import os, sys, numpy as np, ort_host\n"
+        "import os, sys, numpy as np; before = set(sys.modules); import ort_host\n"
         "session = ort_host.InferenceSession(sys.argv[1])\n"
         f"[y] = session.run(None, {{'x': np.ones((2, {SIDE}), np.float32)}})\n"
         "print(float(y.sum()), *sorted({'onnx', 'llvmlite'} & sys.modules.keys()), flush=True)\n"

@@ -1,13 +1,14 @@
 """A folder of checksummed entries, for providers that keep compiled code between processes."""
 
+from __future__ import annotations
+
 import errno
 import os
 import re
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 from xxhash import xxh3_128_digest
 
@@ -15,6 +16,9 @@ from ort_host._process.forks import delay_forks
 from ort_host._process.imports import late_import
 from ort_host._process.interruptions import ignoring
 from ort_host._process.system import open_replaceable, replace_mapped, require_private
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 _CHECKSUM_BYTES = 32
 _ENTRY = re.compile(r"[0-9a-f]{64}")
@@ -24,13 +28,13 @@ _ABANDONED_AFTER_SECONDS = 600
 _Result = TypeVar("_Result")
 
 
-def cache_directory() -> Path:
+def cache_directory() -> str:
     """Where caches are kept: `ORT_HOST_CACHE_DIR` if it is set, else the user's cache folder."""
     if chosen := os.environ.get("ORT_HOST_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
+        return os.path.expanduser(chosen)
     if sys.platform == "linux" and not os.environ.get("XDG_CACHE_HOME"):
-        return Path(os.path.expanduser("~/.cache/ort-host"))  # What platformdirs says, without its import.
-    return Path(late_import("platformdirs").user_cache_path("ort-host"))
+        return os.path.expanduser("~/.cache/ort-host")  # What platformdirs says, without its import.
+    return str(late_import("platformdirs").user_cache_dir("ort-host"))
 
 
 class DiskCache:
@@ -48,7 +52,12 @@ class DiskCache:
 
     @property
     def directory(self) -> Path:
-        return cache_directory() / self._name
+        directory: Path = late_import("pathlib").Path(self._folder)
+        return directory
+
+    @property
+    def _folder(self) -> str:
+        return os.path.join(cache_directory(), self._name)
 
     def get(self, key: str) -> bytes | None:
         """The data last stored under `key`, or None."""
@@ -69,7 +78,7 @@ class DiskCache:
         if len(content) > self._max_bytes:
             return
         with ignoring(OSError):
-            _write_private(self.directory, lambda file: file.write(content), lambda _: self._path(key), os.replace)
+            _write_private(self._folder, lambda file: file.write(content), lambda _: self._path(key), os.replace)
         self._bytes_until_trim -= len(content)
         if self._bytes_until_trim < 0:
             self._trim()
@@ -86,8 +95,8 @@ class DiskCache:
         """The bytes that all entries take."""
         return sum(status.st_size for _, status in self._files(_ENTRY))
 
-    def _path(self, key: str) -> Path:
-        return self.directory / self._hash(key.encode(errors="surrogatepass")).hex()
+    def _path(self, key: str) -> str:
+        return os.path.join(self._folder, self._hash(key.encode(errors="surrogatepass")).hex())
 
     def _checksum(self, key: str, data: bytes) -> bytes:
         return self._hash(self._hash(key.encode(errors="surrogatepass")) + data)
@@ -111,7 +120,7 @@ class DiskCache:
 
     def _files(self, pattern: re.Pattern[str]) -> list[tuple[str, os.stat_result]]:
         files = []
-        with ignoring(OSError), os.scandir(self.directory) as entries:
+        with ignoring(OSError), os.scandir(self._folder) as entries:
             for entry in entries:
                 if pattern.fullmatch(entry.name):
                     with ignoring(OSError):
@@ -136,19 +145,19 @@ class FileCache(DiskCache):
         with delay_forks():
             import shutil
 
-        _make_private(self.directory)
-        room = min(self._max_bytes * 7 // 8, (shutil.disk_usage(self.directory).free + self.size()) // 2)
+        _make_private(self._folder)
+        room = min(self._max_bytes * 7 // 8, (shutil.disk_usage(self._folder).free + self.size()) // 2)
         if size > room:
             raise OSError(errno.ENOSPC, "the cache has no room for it")
         self._shrink_to(room - size)
-        return _write_private(self.directory, fill, lambda result: self._path(key_of(result)), replace_mapped)
+        return _write_private(self._folder, fill, lambda result: self._path(key_of(result)), replace_mapped)
 
     def _hash(self, data: bytes) -> bytes:
         return xxh3_128_digest(data) + xxh3_128_digest(data, seed=1)
 
 
-def _open_private(path: Path) -> BinaryIO:
-    require_private(path.parent)
+def _open_private(path: str) -> BinaryIO:
+    require_private(os.path.dirname(path))
     file = open(path, "rb", opener=lambda name, _: open_replaceable(name))  # noqa: SIM115
     try:
         require_private(file.fileno())
@@ -158,17 +167,18 @@ def _open_private(path: Path) -> BinaryIO:
     return file
 
 
-def _make_private(folder: Path) -> None:
-    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder.mkdir(mode=0o700, exist_ok=True)
+def _make_private(folder: str) -> None:
+    if not os.path.isdir(folder):
+        for level in (os.path.dirname(folder), folder):
+            os.makedirs(level, mode=0o700, exist_ok=True)
     require_private(folder)
 
 
 def _write_private(
-    folder: Path,
+    folder: str,
     fill: Callable[[BinaryIO], _Result],
-    path_of: Callable[[_Result], Path],
-    replace: Callable[[str, Path], None],
+    path_of: Callable[[_Result], str],
+    replace: Callable[[str, str], None],
 ) -> _Result:
     with delay_forks():
         import tempfile

@@ -1,11 +1,12 @@
 """Content hashes at the speed of memory: XXH3-128 of each piece of 2 MiB, and then of those digests in order."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable
-from pathlib import Path
+from itertools import product
 from typing import TypeAlias
 
-from xxhash import xxh3_128_digest, xxh3_128_hexdigest
+from xxhash import xxh3_128, xxh3_128_digest, xxh3_128_hexdigest
 
 from ort_host._process.interruptions import ignoring
 from ort_host._process.mappings import HUGE_PAGE, FileMapping
@@ -13,6 +14,7 @@ from ort_host._process.threads import default_thread_count
 
 PIECE = HUGE_PAGE
 
+_READ_BYTES = PIECE // 8  # So much stays in the cache until it is hashed.
 _PIECES_A_THREAD = 4
 _MOST_THREADS = 8
 
@@ -28,15 +30,17 @@ def digest(data: bytes | memoryview) -> str:
     return digest_of_pieces(view[start : start + PIECE] for start in range(0, len(view), PIECE))
 
 
-def file_digest(path: Path) -> str:
+def file_digest(path: str) -> str:
     """It reads the file, because a mapping would kill the process if the file were cut short."""
-    size = path.stat().st_size
+    size = os.path.getsize(path)
 
     def share(starts: range) -> list[bytes]:
-        buffer = memoryview(bytearray(min(size, PIECE)))
-        with path.open("rb") as file:
+        buffer, pieces = memoryview(bytearray(min(size, _READ_BYTES))), [xxh3_128() for _ in starts]
+        with open(path, "rb") as file:
             file.seek(starts.start)
-            return [xxh3_128_digest(buffer[: file.readinto(buffer)]) for _ in starts]
+            for piece, _ in product(pieces, range(PIECE // _READ_BYTES)):
+                piece.update(buffer[: file.readinto(buffer)])
+        return [piece.digest() for piece in pieces]
 
     return _in_threads(share, size)
 

@@ -38,6 +38,7 @@ class Record:
     __signature__ = _OwnSignature()
     _layout: ClassVar[_Layout]
     """The names of all arguments and of the positional ones, then the defaults and their factories."""
+    _shown: ClassVar[list[str]]
     _compared: ClassVar["attrgetter[object]"]
 
     def __init_subclass__(cls, *, eq: bool = True, frozen: bool = True, kw_only: bool = False) -> None:
@@ -51,6 +52,7 @@ class Record:
             {each.name: each.default for each in taken if each.default is not MISSING},
             {each.name: each.default_factory for each in taken if each.default_factory is not MISSING},
         )
+        cls._shown = [each.name for each in declared if each.repr]
         cls._compared = attrgetter("__class__", *(each.name for each in declared if each.compare))
         if not eq:
             cls.__eq__, cls.__hash__ = object.__eq__, object.__hash__  # type: ignore[method-assign]
@@ -84,5 +86,5 @@ class Record:
         return hash(self._compared(self))
 
     def __repr__(self) -> str:
-        shown = (f"{each.name}={getattr(self, each.name)!r}" for each in fields(self) if each.repr)
+        shown = [f"{name}={getattr(self, name)!r}" for name in self._shown]
         return f"{type(self).__qualname__}({', '.join(shown)})"

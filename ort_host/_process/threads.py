@@ -3,13 +3,14 @@
 import math
 import os
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from itertools import accumulate
 
+from ort_host._process.files import read_bytes
 from ort_host._process.interruptions import ignoring
 from ort_host._process.system import processor_count
 
-_MEMBERSHIP = Path("/proc/self/cgroup")
-_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = "/proc/self/cgroup"
+_CGROUPS = "/sys/fs/cgroup"
 
 
 def default_thread_count() -> int:
@@ -21,26 +22,25 @@ def default_thread_count() -> int:
     return max(1, int(min([processor_count(), *quotas])))
 
 
-def _control_groups() -> Iterator[Path]:
+def _control_groups() -> Iterator[str]:
     """This process's groups and their ancestors. In a container, often only the root is mounted."""
     memberships = []
     with ignoring(OSError):
-        memberships = os.fsdecode(_MEMBERSHIP.read_bytes()).splitlines()
+        memberships = os.fsdecode(read_bytes(_MEMBERSHIP)).splitlines()
     for membership in memberships:
         controllers, _, name = membership.partition(":")[2].partition(":")
         if controllers and "cpu" not in controllers.split(","):
             continue
-        mount = _CGROUPS / "cpu" if controllers else _CGROUPS
-        group = PurePosixPath(name.lstrip("/"))
-        for level in (group, *group.parents):
-            yield mount / level
+        mount = f"{_CGROUPS}/cpu" if controllers else _CGROUPS
+        yield from accumulate(filter(None, name.split("/")), os.path.join, initial=mount)
 
 
-def _quota(group: Path) -> float:
+def _quota(group: str) -> float:
     """The processors' worth of time that a group may use. No limit is spelled "max" in version 2 and -1 in 1."""
     for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
         with ignoring(OSError, ValueError):
-            words = [word for name in names if (group / name).exists() for word in (group / name).read_bytes().split()]
+            files = filter(os.path.exists, (f"{group}/{name}" for name in names))
+            words = [word for file in files for word in read_bytes(file).split()]
             if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
                 return int(words[0]) / int(words[1])
     return math.inf

@@ -1,7 +1,7 @@
 """Reads and writes ONNX, and asks the onnx package about its operators.
 
 onnx is slow to import, so the layers above call `onnx_io.load` and the like, which import it on first use. Only
-`schemas` and `sources` can be imported without it.
+`schemas`, `sources` and `data_folders` can be imported without it.
 """
 
 from typing import TYPE_CHECKING
@@ -11,6 +11,7 @@ from ort_host._process.imports import lazy_exports
 if TYPE_CHECKING:
     from onnx import ModelProto as ModelProto
 
+    from ort_host.onnx_io.data_folders import find_data_file as find_data_file
     from ort_host.onnx_io.export import to_model as to_model
     from ort_host.onnx_io.functions import inline_function as inline_function
     from ort_host.onnx_io.inference import infer_standard as infer_standard
@@ -25,6 +26,7 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         {
+            "ort_host.onnx_io.data_folders": ["find_data_file"],
             "ort_host.onnx_io.standard": ["NEWEST_OPSETS", "standard_schema"],
             "ort_host.onnx_io.tensors": ["from_stored"],
             "ort_host.onnx_io.inference": ["infer_standard"],

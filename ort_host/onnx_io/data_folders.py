@@ -29,6 +29,12 @@ def locate(subject: str, location: str, folders: Sequence[Path]) -> Path:
     return found
 
 
+def find_data_file(location: str, model: str | None, data_folder: str | None) -> Path:
+    """The file that loading the model would read."""
+    beside = folders_of(Path(model)) if model else [Path.cwd()]
+    return locate("", location, [Path(data_folder)] if data_folder else beside)
+
+
 def _link_chain(path: Path) -> list[Path]:
     """The path and each link's target in turn, all with their folders resolved."""
     chain = [path.parent.resolve() / path.name]

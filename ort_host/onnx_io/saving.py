@@ -1,5 +1,6 @@
 """Saves a model as the rewrites left it."""
 
+import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,8 +19,9 @@ DATA_FILE = "session.optimized_model_external_initializers_file_name"
 LEAST_DATA_BYTES = "session.optimized_model_external_initializers_min_size_in_bytes"
 
 
-def save(graph: Graph, metadata: ModelMetadata, path: Path, config: Mapping[str, str]) -> None:
+def save(graph: Graph, metadata: ModelMetadata, file: str | os.PathLike[str], config: Mapping[str, str]) -> None:
     """Files are replaced whole, so that a failure leaves the old ones as they were."""
+    path = Path(file)
     if path.suffix.lower() == ".ort" and config.get(FORMAT) != "ONNX":
         raise errors.NotImplemented(f"ort-host does not write the .ort format. Name the file {path.stem}.onnx.")
     model = _described(to_model(graph), metadata)

@@ -89,7 +89,7 @@ def save_compiled_model(
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".", ignore_cleanup_errors=True) as scratch:
             with Path(scratch, "unfinished").open("wb") as file:
                 _write(_compile(source, options, requests, examples, flags), file)
-            replace_mapped(file.name, target)
+            replace_mapped(file.name, os.fspath(target))
     except OSError as error:
         raise_if_interrupted(error)
         raise Fail(f"cannot write the compiled model {target}: {error.strerror}") from error
@@ -142,7 +142,7 @@ def _write(model: LoadedModel, file: BinaryIO) -> None:
     if saved is None:
         raise Fail("the model cannot be saved, because a provider failed to compile its part or cannot save it")
     source = model.origin.source()
-    data_files: Mapping[str, Path | bytes] = {**model.origin.data_files, **model.options._data_files}
+    data_files: Mapping[str, str | bytes] = {**model.origin.data_files, **model.options._data_files}
     if compiled := CompiledFile.sniff(source):
         source, data_files = compiled.model()
     write_compiled(file, source, data_files, model.setting(), saved)

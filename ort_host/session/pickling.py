@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from ort_host.errors import Fail
 from ort_host.session.model.loaded import LoadedModel
@@ -17,7 +16,7 @@ register_stored_classes()
 class Recipe:
     """The state of version 1, whose pickles name this class."""
 
-    source: Path | bytes
+    source: os.PathLike[str] | bytes
     digests: Sequence[bytes]
     options: SessionOptions
     requests: Sequence[Request]
@@ -52,7 +51,7 @@ def check_files(state: State, model: LoadedModel) -> None:
 
 
 def _state(
-    source: Path | bytes,
+    source: str | os.PathLike[str] | bytes,
     data_folder: str | None,
     digests: list[str],
     options: SessionOptions,

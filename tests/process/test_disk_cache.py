@@ -4,6 +4,7 @@ import stat
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -35,9 +36,9 @@ def start(script):
 
 
 def test_the_environment_chooses_the_directory(cache, tmp_path, monkeypatch):
-    assert cache.directory == cache_directory() / "acme" == tmp_path / FOLDER / "acme"
+    assert cache.directory == Path(cache_directory(), "acme") == tmp_path / FOLDER / "acme"
     monkeypatch.delenv("ORT_HOST_CACHE_DIR")
-    assert "ort-host" in cache_directory().parts
+    assert "ort-host" in Path(cache_directory()).parts
 
 
 def test_any_key_gives_back_what_was_last_put(cache):
@@ -91,7 +92,7 @@ def test_the_cache_is_private_whatever_the_umask(cache):
         cache.put("key", b"machine code")
     finally:
         os.umask(previous)
-    paths = [cache_directory(), cache.directory, *cache.directory.iterdir()]
+    paths = [Path(cache_directory()), cache.directory, *cache.directory.iterdir()]
     assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [0o700, 0o700, 0o600]
 
 
@@ -129,7 +130,7 @@ def test_a_read_only_cache_still_gives_hits(cache, entry, monkeypatch):
 
 
 def test_a_directory_that_cannot_exist_is_an_empty_cache(cache):
-    cache_directory().write_text("a file")
+    Path(cache_directory()).write_text("a file")
     cache.put("key", b"machine code")
     cache.clear()
     assert (cache.get("key"), cache.entry_count(), cache.size()) == (None, 0, 0)

@@ -12,7 +12,7 @@ import ort_host
 from graphs import CPU, NUMPY, make_model, node
 from hosting import FEEDS, Claimer, assert_runs_as_on_cpu, chain, declined, layout, open_session
 from ort_host import sdk
-from ort_host._process import cache
+from ort_host._process import cache, threads
 from ort_host.engine.providers import discovery
 from ort_host.engine.providers.distributions import EntryPoint
 from ort_host.session.model import origin
@@ -77,7 +77,7 @@ def time_out(*_):
     raise TimeoutError
 
 
-@pytest.mark.parametrize(("owner", "name"), [(origin, "file_digest"), (Path, "open"), (Path, "read_bytes")])
+@pytest.mark.parametrize(("owner", "name"), [(origin, "file_digest"), (Path, "open"), (threads, "read_bytes")])
 def test_an_interrupted_read_stops_the_creation_of_a_session(owner, name, interrupt, tmp_path, monkeypatch):
     path = tmp_path / "model.onnx"
     path.write_bytes(chain("Neg").SerializeToString())

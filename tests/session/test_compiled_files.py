@@ -73,7 +73,7 @@ def test_the_config_entry_wins_over_the_variable(compiled, no_unpickling, monkey
     assert_right(ort_host.InferenceSession(compiled, options(**{"ort_host.trust_compiled": "0"})))
 
 
-@pytest.mark.parametrize("fact", ["processor", "_code"])
+@pytest.mark.parametrize("fact", ["processor", "package_digest"])
 def test_a_file_from_another_processor_or_release_compiles_again(compiled, no_unpickling, monkeypatch, caplog, fact):
     monkeypatch.setattr(keys, fact, lambda *_: "another")
     assert_right(ort_host.InferenceSession(compiled, trusting()))
@@ -95,7 +95,7 @@ def test_a_later_version_asks_for_an_upgrade():
 
 def flip(path, section):
     data = bytearray(path.read_bytes())
-    data[getattr(CompiledFile(path), section).offset + 5] ^= 1
+    data[getattr(CompiledFile(str(path)), section).offset + 5] ^= 1
     path.write_bytes(data)
 
 

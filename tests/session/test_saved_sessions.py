@@ -60,9 +60,9 @@ def test_a_second_session_loads_what_the_first_compiled(path):
     assert is_warm(path) and CALLS == {"load": 1}
 
 
-def test_a_second_process_imports_neither_onnx_nor_llvm(path):
+def test_a_second_process_imports_neither_onnx_nor_llvm_nor_pathlib(path):
     assert in_new_process(path) == ["llvmlite", "onnx"]
-    assert in_new_process(path) == []
+    assert in_new_process(path, "assert 'pathlib' in before or 'pathlib' not in sys.modules") == []
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -174,7 +174,7 @@ def test_other_options_and_providers_have_other_entries(path):
     assert not any(is_warm(path, providers) for providers in [[NUMPY], [(PACKER, {"keeps": 1})], [PACKER, TESTING]])
 
 
-@pytest.mark.parametrize("fact", ["processor", "_code", "required_versions"])
+@pytest.mark.parametrize("fact", ["processor", "package_digest", "required_versions"])
 def test_another_processor_or_release_has_another_entry(path, monkeypatch, fact):
     is_warm(path)
     monkeypatch.setattr(keys, fact, lambda *_: "another")
@@ -183,7 +183,7 @@ def test_another_processor_or_release_has_another_entry(path, monkeypatch, fact)
 
 def test_an_edit_to_a_plugin_changes_its_key(tmp_path, monkeypatch):
     monkeypatch.setattr(packages, "_IMPORTED_AT", float("inf"))
-    monkeypatch.setitem(keys.sys.modules, "acme", SimpleNamespace(__path__=[str(tmp_path)]))
+    monkeypatch.setitem(packages.sys.modules, "acme", SimpleNamespace(__path__=[str(tmp_path)]))
     found = []
     for text in ("a = 1", "a = 2", "a = 1"):
         (tmp_path / "kernels.py").write_text(text)

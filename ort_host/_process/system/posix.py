@@ -5,19 +5,20 @@ import os
 import platform
 import stat
 import sys
-from pathlib import Path
 
-_PROCESSORS = Path("/sys/devices/system/cpu")
+from ort_host._process.files import read_bytes
+
+_PROCESSORS = "/sys/devices/system/cpu"
 
 
-def require_private(place: Path | int) -> None:
+def require_private(place: str | int) -> None:
     """Raises if another user could have written a folder or an open file."""
     status = os.stat(place)
     if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise PermissionError("other users can write here")
 
 
-def open_replaceable(path: str | Path) -> int:
+def open_replaceable(path: str) -> int:
     """For reading. The file can be replaced or removed while it is open or mapped.
 
     A link or a pipe in its place is neither followed nor waited for.
@@ -25,14 +26,14 @@ def open_replaceable(path: str | Path) -> int:
     return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
-def replace_mapped(new: str | Path, old: Path) -> None:
+def replace_mapped(new: str, old: str) -> None:
     """Whoever has the old file open or mapped keeps its contents."""
     os.replace(new, old)
 
 
-def change_time(path: Path) -> int:
+def change_time(path: str) -> int:
     """When the file last changed in any way. Unlike the time of modification, copying tools do not put it back."""
-    return path.stat().st_ctime_ns
+    return os.stat(path).st_ctime_ns
 
 
 def memory_bytes() -> int:
@@ -58,8 +59,8 @@ def processor_name() -> str:
 
 def _core_of(processor: int) -> bytes | int:
     """Some containers hide the topology."""
-    siblings = _PROCESSORS / f"cpu{processor}/topology/thread_siblings_list"
-    return siblings.read_bytes() if os.access(siblings, os.R_OK) else processor
+    siblings = f"{_PROCESSORS}/cpu{processor}/topology/thread_siblings_list"
+    return read_bytes(siblings) if os.access(siblings, os.R_OK) else processor
 
 
 def _sysctl(name: str) -> bytes:

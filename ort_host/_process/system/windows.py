@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_size_t, c_uint32, c_void_p
 from functools import cache
-from pathlib import Path
 
 from ort_host._process.interruptions import ignoring
 
@@ -33,7 +32,7 @@ _ABOVE_SUSPICION = {"S-1-5-18", "S-1-5-32-544", "S-1-3-4"}  # The system, admini
 _APPLICATIONS = "S-1-15-"  # A packaged application gets a right only if its user has it too.
 
 
-def require_private(place: Path | int) -> None:
+def require_private(place: str | int) -> None:
     if isinstance(place, int):
         writers = _writers(c_void_p(msvcrt.get_osfhandle(place)))
     else:
@@ -43,16 +42,16 @@ def require_private(place: Path | int) -> None:
         raise PermissionError("other users can write here")
 
 
-def open_replaceable(path: str | Path) -> int:
+def open_replaceable(path: str) -> int:
     return msvcrt.open_osfhandle(_open(path, _GENERIC_READ, _DO_NOT_FOLLOW), os.O_RDONLY | os.O_NOINHERIT)
 
 
-def replace_mapped(new: str | Path, old: Path) -> None:
+def replace_mapped(new: str, old: str) -> None:
     """A file in use cannot be replaced, but it can be moved away. Then its name is briefly free."""
     try:
         os.replace(new, old)
     except PermissionError:
-        if not old.is_file():
+        if not os.path.isfile(old):
             raise
         aside = f"{new}_old"
         os.rename(old, aside)
@@ -65,7 +64,7 @@ def replace_mapped(new: str | Path, old: Path) -> None:
             os.unlink(aside)
 
 
-def change_time(path: Path) -> int:
+def change_time(path: str) -> int:
     """Python gives the time of creation in its place."""
     times = (ctypes.c_int64 * 5)()
     with _handle(path, _READ_ATTRIBUTES) as handle:
@@ -132,14 +131,14 @@ def _name(identifier: c_void_p) -> str:
     return name
 
 
-def _open(path: str | Path, access: int, flags: int) -> int:
-    handle: int = _kernel32.CreateFileW(str(path), c_uint32(access), _SHARE_ALL, None, _OPEN_EXISTING, flags, None)
+def _open(path: str, access: int, flags: int) -> int:
+    handle: int = _kernel32.CreateFileW(path, c_uint32(access), _SHARE_ALL, None, _OPEN_EXISTING, flags, None)
     _check(handle != -1)
     return handle
 
 
 @contextmanager
-def _handle(path: Path, access: int) -> Iterator[c_void_p]:
+def _handle(path: str, access: int) -> Iterator[c_void_p]:
     handle = c_void_p(_open(path, access, _MAY_BE_FOLDER))
     try:
         yield handle

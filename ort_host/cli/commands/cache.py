@@ -1,5 +1,7 @@
 """`ort-host cache`."""
 
+from pathlib import Path
+
 import click
 
 from ort_host._process.cache import DiskCache, cache_directory
@@ -17,7 +19,7 @@ def command(action: str, as_json: bool) -> None:
     Clearing removes the cache's own entries and no other file. ORT_HOST_CACHE_DIR moves the cache.
     ORT_HOST_SESSION_CACHE_SIZE, such as 20G, bounds the saved sessions, and 0 switches them off.
     """
-    directory = cache_directory()
+    directory = Path(cache_directory())
     folders = sorted(directory.iterdir()) if directory.exists() else []
     caches = [DiskCache(folder.name) for folder in folders if not folder.is_symlink()]
     contents = {cache: (count, cache.size()) for cache in caches if (count := cache.entry_count())}

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import cache, partial
-from pathlib import Path
 
 from ort_host import engine, onnx_io
 from ort_host._process.collector import collecting_rarely
@@ -178,7 +177,7 @@ class LoadedModel:
         engine.rewrite(graph, runtime, options.graph_optimization_level)
         self._check_canceled()
         if options.optimized_model_filepath:
-            onnx_io.save(graph, metadata, Path(options.optimized_model_filepath), options._config)
+            onnx_io.save(graph, metadata, options.optimized_model_filepath, options._config)
             options.optimized_model_filepath = ""  # Loading the model again does not save it again.
         self._weight_bytes = sum(constant.nbytes for constant in graph.constants.values())
         placement = Placement(declined=runtime.declined, partitions={} if is_saved else None)

@@ -2,10 +2,10 @@
 
 import os
 import stat
-from pathlib import Path
 
 from ort_host import onnx_io
 from ort_host._process.digests import file_digest
+from ort_host._process.files import read_bytes
 from ort_host._process.imports import late_import
 from ort_host._process.interruptions import ignoring
 from ort_host._process.system import change_time
@@ -23,11 +23,11 @@ class Origin:
         self.data_folder = os.path.abspath(data_folder) if data_folder else None
         self.path: str | None = None
         self.data: bytes | None = None
-        self.data_files: dict[str, Path] = {}
-        self._stamps: dict[Path, object] = {}
+        self.data_files: dict[str, str] = {}
+        self._stamps: dict[str, object] = {}
         if isinstance(source, str | os.PathLike):
             self.path = os.fspath(source)
-            self.watch(Path(source))
+            self.watch(self.path)
         elif isinstance(source, bytes | bytearray | memoryview):
             self.data = bytes(source)
         else:
@@ -45,14 +45,16 @@ class Origin:
     def may_have_data_files(self) -> bool:
         """Looks for the key that each reference to external data has. It reads the whole model."""
         with ignoring(OSError):
-            return b"\n\x08location\x12" in (Path(self.path).read_bytes() if self.path else self.data or b"")
+            return b"\n\x08location\x12" in (read_bytes(self.path) if self.path else self.data or b"")
         return False
 
-    def watch(self, file: Path, location: str | None = None) -> None:
+    def watch(self, file: str | os.PathLike[str], location: str | None = None) -> None:
         """`location` is the model's name for a file of external data."""
-        self._stamps.setdefault(file.absolute(), _stamp(file))
+        # `abspath` would drop a link that `..` follows.
+        path = os.fspath(file) if os.path.isabs(file) else os.path.join(os.getcwd(), file)
+        self._stamps.setdefault(path, _stamp(path))
         if location is not None:
-            self.data_files[location] = file.absolute()
+            self.data_files[location] = path
         if self.path is None and self.data_folder is None:
             self.data_folder = os.getcwd()  # The process may have moved on by the time it loads the model again.
 
@@ -62,7 +64,7 @@ class Origin:
             if stamp is not None and stamp != _stamp(file):
                 raise Fail(f"{file} changed while the model was being loaded. Load it again once it is written.")
 
-    def source(self) -> Path | bytes:
+    def source(self) -> str | bytes:
         """What to load. Fails if that would no longer give the same model."""
         for file, stamp in self._stamps.items():
             if stamp is None or stamp != _stamp(file):
@@ -78,13 +80,13 @@ class Origin:
 
     def digests(self) -> list[str]:
         """Stands for the contents of the model's files, on any machine."""
-        return [_digest(file) for file in dict.fromkeys(map(Path.resolve, self._stamps))]
+        return [_digest(file) for file in dict.fromkeys(map(os.path.realpath, self._stamps))]
 
 
-def _stamp(file: Path) -> object:
+def _stamp(file: str) -> object:
     """None for a missing file, and for one that can be read only once, such as a pipe."""
     with ignoring(OSError, ValueError):
-        status = file.stat()
+        status = os.stat(file)
         if stat.S_ISREG(status.st_mode):
             if status.st_size <= _HASHED_UP_TO_BYTES:
                 return file_digest(file)
@@ -92,6 +94,6 @@ def _stamp(file: Path) -> object:
     return None
 
 
-def _digest(file: Path) -> str:
-    with file.open("rb") as stream:
+def _digest(file: str) -> str:
+    with open(file, "rb") as stream:
         return str(late_import("hashlib").file_digest(stream, "sha256").hexdigest())

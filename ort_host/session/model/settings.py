@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from ort_host import onnx_io
 from ort_host._process.imports import late_import
@@ -48,6 +47,6 @@ def with_options_of_model(options: SessionOptions, source: ModelSource) -> Sessi
 
 def _header(source: ModelSource) -> dict[str, str]:
     if isinstance(source, str | os.PathLike | bytes):
-        compiled = CompiledFile.sniff(source if isinstance(source, bytes) else Path(source))
+        compiled = CompiledFile.sniff(source if isinstance(source, bytes) else os.fspath(source))
         source = compiled.model()[0] if compiled else source
     return onnx_io.read_header(source)

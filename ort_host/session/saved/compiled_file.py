@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import io
+import os
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -36,11 +36,11 @@ class _Section(NamedTuple):
 class CompiledFile:
     """`key` says for which options, releases and processor its saved session is."""
 
-    def __init__(self, source: Path | bytes) -> None:
-        self.name = str(source) if isinstance(source, Path) else "the given model"
+    def __init__(self, source: str | bytes) -> None:
+        self.name = source if isinstance(source, str) else "the given model"
         self._source = source
         try:
-            with self._open() as file:
+            with _open(self._source) as file:
                 self._size = file.seek(0, io.SEEK_END)
                 file.seek(0)
                 _, version, offset, size = _HEADER.unpack(file.read(_HEADER.size))
@@ -55,12 +55,12 @@ class CompiledFile:
             raise self._damaged() from error
 
     @classmethod
-    def sniff(cls, source: Path | bytes) -> CompiledFile | None:
+    def sniff(cls, source: str | bytes) -> CompiledFile | None:
         """None for anything else, such as an ONNX model or a missing file."""
         head = source if isinstance(source, bytes) else b""
         with ignoring(OSError, ValueError):
-            if isinstance(source, Path) and source.is_file():
-                with source.open("rb", buffering=0) as file:
+            if isinstance(source, str) and os.path.isfile(source):
+                with open(source, "rb", buffering=0) as file:
                     head = file.read(len(MAGIC))
         return cls(source) if head.startswith(MAGIC) else None
 
@@ -74,9 +74,6 @@ class CompiledFile:
         """What the session saved. It holds pickles and machine code."""
         return SavedRecord.from_bytes(self._checked(self._record)).attach([self._map(self._weights)])
 
-    def _open(self) -> BinaryIO:
-        return self._source.open("rb") if isinstance(self._source, Path) else io.BytesIO(self._source)
-
     def _section(self, found: Any) -> _Section:
         section = _Section(**found)
         if not (type(section.offset) is type(section.size) is int):
@@ -86,7 +83,7 @@ class CompiledFile:
     def _read(self, section: _Section) -> bytes:
         if not 0 <= section.offset <= section.offset + section.size <= self._size:
             raise self._damaged()
-        with self._open() as file:
+        with _open(self._source) as file:
             file.seek(section.offset)
             return file.read(section.size)
 
@@ -103,7 +100,7 @@ class CompiledFile:
             contents[:] = np.frombuffer(self._checked(section), np.uint8)
             contents.flags.writeable = False
             return contents
-        with open(open_replaceable(self._source.resolve()), "rb") as file:
+        with open(open_replaceable(os.path.realpath(self._source)), "rb") as file:
             mapping = FileMapping.of(file.fileno(), section.offset, section.size)
         if mapping_digest(mapping) != section.digest:
             raise self._damaged()
@@ -114,7 +111,7 @@ class CompiledFile:
 
 
 def write_compiled(
-    file: BinaryIO, model: Path | bytes, data_files: Mapping[str, Path | bytes], key: str, saved: SavedPartition
+    file: BinaryIO, model: str | bytes, data_files: Mapping[str, str | bytes], key: str, saved: SavedPartition
 ) -> None:
     file.write(bytes(_HEADER.size))
     contents: dict[str, object] = {"key": key, "model": _append(file, model)}
@@ -130,13 +127,17 @@ def write_compiled(
     file.write(_HEADER.pack(MAGIC, VERSION, table["offset"], table["size"]))
 
 
-def _append(file: BinaryIO, source: Path | bytes) -> dict[str, Any]:
+def _open(source: str | bytes) -> BinaryIO:
+    return open(source, "rb") if isinstance(source, str) else io.BytesIO(source)
+
+
+def _append(file: BinaryIO, source: str | bytes) -> dict[str, Any]:
     def written(pieces: Iterable[bytes]) -> Iterator[bytes]:
         for piece in pieces:
             file.write(piece)
             yield piece
 
     offset = file.tell()
-    with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as stream:
+    with _open(source) as stream:
         checksum = digest_of_pieces(written(iter(partial(stream.read, PIECE), b"")))
     return _Section(offset, file.tell() - offset, checksum)._asdict()

@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 
+from ort_host import onnx_io
 from ort_host._process.digests import digest, file_digest
 from ort_host._process.interruptions import ignoring
 from ort_host.engine.runtime import Runtime
 from ort_host.errors import Error
-from ort_host.onnx_io.data_folders import folders_of, locate
 from ort_host.sdk import SavedPartition
 from ort_host.session.model.origin import Origin
 from ort_host.session.saved.snapshot import Snapshot
@@ -32,21 +31,20 @@ class Entry:
 
     def __init__(self, origin: Origin, setting: str, data_files: Mapping[str, bytes]) -> None:
         self._origin, self._store = origin, Store()
-        model = digest(origin.data) if origin.data is not None else file_digest(Path(origin.path or ""))
+        model = digest(origin.data) if origin.data is not None else file_digest(origin.path or "")
         self._model_key = ascii([setting, model, sorted((name, digest(data)) for name, data in data_files.items())])
         self._digests: dict[str, str] = {}
 
-    def watch(self, file: Path, location: str) -> None:
+    def watch(self, file: os.PathLike[str], location: str) -> None:
         self._origin.watch(file, location)
         if location not in self._digests:
-            self._digests[location] = file_digest(file)
+            self._digests[location] = file_digest(os.fspath(file))
 
     def find(self) -> SavedPartition | None:
         origin = self._origin
         with ignoring(Error, OSError):  # Loading the model will say what is wrong with its files.
             for location in self._store.get_locations(self._model_key):
-                beside = folders_of(Path(origin.path)) if origin.path else [Path.cwd()]
-                self.watch(locate("", location, [Path(origin.data_folder)] if origin.data_folder else beside), location)
+                self.watch(onnx_io.find_data_file(location, origin.path, origin.data_folder), location)
             return self._store.get(self._key)
         return None
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -29,7 +28,7 @@ class WarmStart:
     def __init__(
         self, origin: Origin, options: SessionOptions, runtime: Runtime, setting: Callable[[], str] | None
     ) -> None:
-        self.compiled = CompiledFile.sniff(Path(origin.path) if origin.path is not None else origin.data or b"")
+        self.compiled = CompiledFile.sniff(origin.path if origin.path is not None else origin.data or b"")
         self.entry: Entry | None = None
         self._origin, self._options, self._runtime, self._setting = origin, options, runtime, setting
 

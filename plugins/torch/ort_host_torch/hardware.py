@@ -7,7 +7,6 @@ import runpy
 import sys
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
 
 # For each field of torch.version that a GPU build sets: PyTorch's device type, and files of which its driver makes one.
 _BUILDS = {
@@ -25,7 +24,7 @@ def likely_gpu() -> str | None:
         return None
     if (sys.platform, platform.machine()) == ("darwin", "arm64"):
         return "mps"
-    version = str(Path(spec.origin).with_name("version.py"))
+    version = os.path.join(os.path.dirname(spec.origin), "version.py")
     for field, (kind, files) in _BUILDS.items():
         is_hidden = kind == "cuda" and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         has_driver = any(glob.glob(os.path.expandvars(file)) for file in files)

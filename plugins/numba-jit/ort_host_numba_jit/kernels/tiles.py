@@ -48,7 +48,8 @@ def multiply_tile(
             if copying:
                 for vector, weight in enumerate(weights):
                     (copying.value + ((start + step) * tile.width + vector * tile.lanes)).store(weight)
-            for factor, totals in zip(map(next, factors), sums[turn % ways], strict=True):
+            for row, totals in zip(factors, sums[turn % ways], strict=True):
+                factor = next(row).splat(tile.lanes)
                 for total, weight in zip(totals, weights, strict=True):
                     total.value = k.fma(factor, weight, total.value)
             k.settle([total.value for totals in sums[turn % ways] for total in totals])

@@ -295,6 +295,8 @@ Index: TypeAlias = int | Value
 
 def _exact(number: Number, dtype: DType) -> float:
     """The Python number that a literal stands for in `dtype`."""
+    if type(number) is int and dtype is INT64 and abs(number) < 1 << 63:  # Most are, and NumPy is slow to ask.
+        return number
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
             return float(dtype.type(number))
