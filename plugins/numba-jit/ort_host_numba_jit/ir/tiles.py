@@ -29,7 +29,7 @@ class Tile(Record):
     @classmethod
     def for_columns(cls, columns: Dim, target: Target) -> Tile:
         """The tile that pads the fewest columns. It does not depend on the rows, so weights are packed only once."""
-        widths = [2, 3] if target.registers <= 16 else [4, 3, 2]
+        widths = [2, 3] if target.registers <= 16 else [4, 3, 2, 5]
         vectors, lanes = widths[0], target.lanes * Tile.dtype.itemsize // cls.dtype.itemsize
         if is_fixed(columns):
             padded = {width: round_up(columns, width * lanes) for width in widths}

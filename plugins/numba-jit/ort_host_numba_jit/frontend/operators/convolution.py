@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from ort_host_numba_jit.frontend.operators.products import contiguous
 from ort_host_numba_jit.frontend.operators.resizing import repeat
 from ort_host_numba_jit.frontend.operators.short_convolutions import cheapest_transforms, convolve_transformed
 from ort_host_numba_jit.frontend.operators.sliding import slide
+from ort_host_numba_jit.frontend.operators.split_convolutions import cheaper_summands
 from ort_host_numba_jit.frontend.rules import FLOAT32, MICROSOFT, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.arithmetic import is_fixed
@@ -56,6 +58,8 @@ def convolve(t: Tracer, x: View, w: View, geometry: Sequence[Window], groups: in
     if maps == depth * groups > depth and t.target.lanes % (2 * depth) == 0 and is_finite(t, w):
         # Several groups share a vector, of which a product would fill only a part.
         return slide(t, x, geometry, t.weights.derived(w, _by_turns), turns=depth)
+    if groups == 1 and (summands := cheaper_summands(t, x, w, geometry)):
+        return reduce(partial(t.apply, "add"), [convolve(t, *summand, 1) for summand in summands])
     if groups == 1 and (axes := cheapest_transforms(t, x, w, geometry)):
         return convolve_transformed(t, x, w, geometry, axes)
     return convolve_directly(t, x, w, geometry, groups)

@@ -36,12 +36,30 @@ _FEW_BITS_OTHERWISE = 14
 
 def cheapest_transforms(t: Tracer, x: View, w: View, geometry: Sequence[Window]) -> tuple[ToomCook, ...] | None:
     """What suits the present sizes, or None for the direct way. Any choice is right for other sizes too."""
-    kernel, channels, maps = [window.kernel for window in geometry], x.shape[1], product(w.shape[: 1 - x.rank])
-    is_strided = any(window.stride > 1 for window in geometry)
-    if not w.buffer.is_constant or is_strided or x.size == 0 or max(kernel) == 1 or maps < t.target.lanes:
-        return None
-    batch = typical(x.shape[0])
-    best, least = None, w.size * (batch * math.prod(typical(window.output) for window in geometry) + _FETCHING_A_WEIGHT)
+    _, axes = _cheapest_way(t, x, w, geometry)
+    return axes if axes and looks_trained(t, w, len(geometry)) else None
+
+
+def looks_trained(t: Tracer, w: View, rank: int) -> bool:
+    return t.weights.fact(w, _importances, rank) is not None
+
+
+def direct_cost(x: View, w: View, geometry: Sequence[Window]) -> int:
+    """In multiplications."""
+    return int(w.size) * (math.prod(map(typical, (x.shape[0], *(own.output for own in geometry)))) + _FETCHING_A_WEIGHT)
+
+
+def least_cost(t: Tracer, x: View, w: View, geometry: Sequence[Window]) -> int:
+    """If the weights look trained."""
+    return _cheapest_way(t, x, w, geometry)[0]
+
+
+def _cheapest_way(t: Tracer, x: View, w: View, geometry: Sequence[Window]) -> tuple[int, tuple[ToomCook, ...] | None]:
+    kernel, channels = [window.kernel for window in geometry], int(x.shape[1])
+    batch, maps = typical(x.shape[0]), int(product(w.shape[: 1 - x.rank]))
+    best, least, is_strided = None, direct_cost(x, w, geometry), any(window.stride > 1 for window in geometry)
+    if not w.buffer.is_constant or is_strided or x.size == 0 or max(kernel) == 1 or 2 * maps < t.target.lanes:
+        return least, None
     for count in _POINTS_PER_AXIS:
         axes = tuple(ToomCook(taps, 1 if taps == 1 else count) for taps in kernel)
         points, passes = math.prod(axis.points for axis in axes), sum(taps > 1 for taps in kernel)
@@ -52,7 +70,7 @@ def cheapest_transforms(t: Tracer, x: View, w: View, geometry: Sequence[Window])
         cost = points * (channels * maps * (patches + _FETCHING_A_WEIGHT) + patches * transforms)
         if cost < least:
             best, least = axes, cost
-    return best if best and t.weights.fact(w, _importances, len(kernel)) is not None else None
+    return least, best
 
 
 def _importances(filters: Array, rank: int) -> Array | None:

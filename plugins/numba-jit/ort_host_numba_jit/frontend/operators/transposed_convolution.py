@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -26,7 +27,14 @@ from ort_host_numba_jit.frontend.operators.images import (
 from ort_host_numba_jit.frontend.operators.integer_products import joint_scales, multiply_codes, zero_of
 from ort_host_numba_jit.frontend.operators.planes import has_long_rows
 from ort_host_numba_jit.frontend.operators.products import contiguous
-from ort_host_numba_jit.frontend.operators.short_convolutions import cheapest_transforms, convolve_transformed
+from ort_host_numba_jit.frontend.operators.short_convolutions import (
+    cheapest_transforms,
+    convolve_transformed,
+    direct_cost,
+    least_cost,
+    looks_trained,
+)
+from ort_host_numba_jit.frontend.operators.split_convolutions import break_even
 from ort_host_numba_jit.frontend.rules import FLOAT32, lowers
 from ort_host_numba_jit.frontend.tracer import Tracer
 from ort_host_numba_jit.ir.arithmetic import ceil_div
@@ -56,13 +64,14 @@ def conv_transpose(t: Tracer, x: View, w: View, bias: View | None = None, *, gro
     if quantized and weights and (scales := joint_scales(t, quantized, weights, 1)) is not None:
         codes, zeros = replace(quantized.codes, shape=x.shape), (zero_of(quantized), weights.zero_points)
         y = scaled(t, _phase_by_phase(t, codes, weights.codes, geometry, plain, group, zeros), scales)
-    elif _suits_stencils(t, x, w, geometry, plain, group):
+    elif not is_finite(t, w):  # The zeros around the input are not the model's, and must not turn into NaN.
+        y = _phase_by_phase(t, x, t.apply("require_finite", w), geometry, plain, group)
+    elif _suits_convolutions(t, x, w, geometry, plain, group):
         y, bias = _as_convolutions(t, x, w, bias, geometry, plain, group), None
+    elif group == 1 and (whole := _all_phases_at_once(t, x, w, bias, geometry, plain)):
+        y, bias = whole, None
     else:
-        if not is_finite(t, w):  # The zeros around the input are not the model's, and must not turn into NaN.
-            w = t.apply("require_finite", w)
-        whole = _all_phases_at_once(t, x, w, bias, geometry[0], plain[0]) if x.rank == 3 and group == 1 else None
-        y, bias = (whole, None) if whole else (_phase_by_phase(t, x, w, geometry, plain, group), bias)
+        y = _phase_by_phase(t, x, w, geometry, plain, group)
     y = t.apply("add", y, per_channel(bias, y)) if bias else y
     for axis, window in enumerate(geometry, 2):
         y = y.slice(axis, int(window.before) % window.stride, window.output)
@@ -98,50 +107,80 @@ def _phase_by_phase(
     return y
 
 
-def _suits_stencils(
+def _suits_convolutions(
     t: Tracer, x: View, w: View, geometry: Sequence[Window], plain: Sequence[Window], groups: int
 ) -> bool:
-    """As the filters that enlarge each channel by itself do."""
+    """As filters that enlarge each channel by itself do, and unequal phases for which Winograd's convolution pays."""
+    if math.prod(each.stride for each in geometry) > _MOST_PHASES or any(own.kernel < own.stride for own in geometry):
+        return False
     channels, maps = map(int, w.shape[:2])
-    is_planar = has_few_planes(t, x, maps * groups) and has_long_rows(t, plain)
-    is_narrow = (channels == groups > 1 and maps == 1) or (groups == 1 and is_planar)
-    phases, has_gaps = math.prod(each.stride for each in geometry), any(each.kernel < each.stride for each in geometry)
-    return is_narrow and phases <= _MOST_PHASES and not has_gaps and is_finite(t, w)
+    if groups > 1:
+        return channels == groups and maps == 1
+    if has_few_planes(t, x, maps) and has_long_rows(t, plain):
+        return True
+    if _has_equal_phases(geometry):
+        return False
+    parts = [(x, filters, windows) for _, filters, windows in _convolutions(w, geometry, plain, groups)]
+    is_cheaper = sum(least_cost(t, *part) for part in parts) < break_even(sum(direct_cost(*part) for part in parts))
+    return is_cheaper and looks_trained(t, parts[0][1], len(geometry))
 
 
 def _as_convolutions(
     t: Tracer, x: View, w: View, bias: View | None, geometry: Sequence[Window], plain: Sequence[Window], groups: int
 ) -> View:
-    """One for each phase."""
     sizes = [own.output * window.stride for own, window in zip(plain, geometry, strict=True)]
     is_planar = has_few_planes(t, x, int(w.shape[1]) * groups)
     x = x if is_planar else with_channels_last(t, x)
     y = t.empty(x.dtype, [x.shape[0], w.shape[1] * groups, *sizes], None if is_planar else channels_last(x.rank))
-    for phases in itertools.product(*(range(window.stride) for window in geometry)):
-        out, filters, shortened = y, w if groups > 1 else w.transpose([1, 0, *range(2, w.rank)]), []
-        for axis, (phase, window, own) in enumerate(zip(phases, geometry, plain, strict=True), 2):
-            filters, taps = _taps_of_phase(filters, axis, window, phase)
-            out = out.slice(axis, phase, own.output, window.stride)
-            shortened.append(replace(own, kernel=taps, before=own.before - (own.kernel - taps) * own.dilation))
-        part = convolve(t, x, filters, shortened, groups)
+    for phases, filters, windows in _convolutions(w, geometry, plain, groups):
+        out, part = y, convolve(t, x, filters, windows, groups)
+        for axis, (phase, window) in enumerate(zip(phases, geometry, strict=True), 2):
+            out = out.slice(axis, phase, part.shape[axis], window.stride)
         t.assign(out, t.apply("add", part, per_channel(bias, part)) if bias else part)
     return y
 
 
-def _all_phases_at_once(t: Tracer, x: View, w: View, bias: View | None, window: Window, plain: Window) -> View | None:
-    """Along one axis, phases with equally many taps are just more maps, so Winograd's convolution may pay."""
-    channels, maps, _ = w.shape
-    if window.kernel % window.stride:
+def _convolutions(
+    w: View, geometry: Sequence[Window], plain: Sequence[Window], groups: int
+) -> Iterator[tuple[Sequence[int], View, list[Window]]]:
+    """Each phase, with its filters and windows."""
+    for phases in itertools.product(*(range(window.stride) for window in geometry)):
+        filters, shortened = w if groups > 1 else w.transpose([1, 0, *range(2, w.rank)]), []
+        for axis, (phase, window, own) in enumerate(zip(phases, geometry, plain, strict=True), 2):
+            filters, taps = _taps_of_phase(filters, axis, window, phase)
+            shortened.append(replace(own, kernel=taps, before=own.before - (own.kernel - taps) * own.dilation))
+        yield phases, filters, shortened
+
+
+def _has_equal_phases(geometry: Sequence[Window]) -> bool:
+    return not any(window.kernel % window.stride for window in geometry)
+
+
+def _all_phases_at_once(
+    t: Tracer, x: View, w: View, bias: View | None, geometry: Sequence[Window], plain: Sequence[Window]
+) -> View | None:
+    """Phases with equally many taps are just more maps, so Winograd's convolution may pay."""
+    if not _has_equal_phases(geometry):
         return None
-    filters = split(w, [channels, maps, plain.kernel, window.stride]).transpose([3, 1, 0, 2])
-    filters = filters.slice(3, plain.kernel - 1, plain.kernel, -1)
-    if not (axes := cheapest_transforms(t, x, filters, [plain])):
+    rank, (channels, maps), strides = len(geometry), w.shape[:2], [window.stride for window in geometry]
+    filters = split(w, [channels, maps, *_interleaved([own.kernel for own in plain], strides)])
+    filters = filters.transpose([*range(3, filters.rank, 2), 1, 0, *range(2, filters.rank, 2)])
+    for axis, own in enumerate(plain, rank + 2):
+        filters = filters.slice(axis, own.kernel - 1, own.kernel, -1)
+    if not (axes := cheapest_transforms(t, x, filters, plain)):
         return None
-    y = convolve_transformed(t, x, filters, [plain], axes)
+    y = convolve_transformed(t, x, filters, plain, axes)
     if bias:
-        repeated = contiguous(t, bias.insert(0, window.stride))
+        repeated = contiguous(t, bias.insert(0, math.prod(strides)))
         y = t.apply("add", y, per_channel(split(repeated, [repeated.size]), y))
-    return t.reshape(y.transpose([0, 2, 1]), [x.shape[0], plain.output * window.stride, maps]).transpose([0, 2, 1])
+    batch, _, *sizes = y.shape
+    y = split(y, [batch, *strides, maps, *sizes])
+    y = y.transpose([0, *_interleaved(range(rank + 2, y.rank), range(1, rank + 1)), rank + 1])
+    return t.reshape(y, [batch, *map(operator.mul, sizes, strides), maps]).move_to_end(range(1, rank + 1))
+
+
+def _interleaved(first: Iterable[int], second: Iterable[int]) -> list[int]:
+    return [each for pair in zip(first, second, strict=True) for each in pair]
 
 
 def _plain_window(window: Window, size: Dim) -> Window:
