@@ -97,5 +97,10 @@ def _ranks(x: Array, axis: int) -> Array:
     if x.ndim == 1:
         return widen(x)
     parts = np.moveaxis(widen(x), axis, 0)
-    codes = np.unique(parts.ravel(), return_inverse=True)[1].reshape(len(parts), math.prod(parts.shape[1:]))
-    return np.unique(codes, axis=0, return_inverse=True)[1].ravel()
+    values, codes = np.unique(parts.ravel(), return_inverse=True)
+    codes = codes.reshape(len(parts), math.prod(parts.shape[1:]))
+    if codes.size == 0:
+        return np.zeros(len(parts))
+    # NumPy compares rows field by field, and far more slowly than bytes.
+    digits = codes.astype(np.min_scalar_type(len(values)).newbyteorder(">"), order="C")
+    return digits.view(f"S{digits[0].nbytes}").ravel()

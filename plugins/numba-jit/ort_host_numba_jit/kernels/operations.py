@@ -11,6 +11,8 @@ from ort_host_numba_jit.kernels.transcendentals import TRANSCENDENTALS
 from ort_host_numba_jit.llvm import Builder, Value
 from ort_host_numba_jit.runtime.abi import Status
 
+_MODERATE = 2.0**26
+
 
 def _plain(function: Callable[..., Value]) -> Callable[..., Value]:
     return lambda k, *operands: function(*operands)
@@ -21,8 +23,20 @@ def _sign(k: Builder, x: Value) -> Value:
     return positive if x.dtype.kind == "u" else k.where(x < 0, -1, positive)
 
 
+def _remainder(k: Builder, a: Value, b: Value) -> Value:
+    """`%` calls the C library for each lane. For float32 with a moderate quotient, float64 gives the same exactly."""
+    if a.dtype != np.float32:
+        return a % b
+    dividend, divisor = (abs(each).astype(np.float64) for each in (a, b))
+    whole = k.floor(dividend / divisor)
+    remainder = k.variable(k.math("copysign", (dividend - whole * divisor).astype(np.float32), a))
+    with k.when((~(whole < _MODERATE) | (divisor == np.inf)).any()):
+        remainder.value = a % b
+    return remainder.value
+
+
 def _floor_remainder(k: Builder, a: Value, b: Value) -> Value:
-    remainder = a % b
+    remainder = _remainder(k, a, b)
     return k.where((remainder != 0) & ((remainder < 0) != (b < 0)), remainder + b, remainder)
 
 
@@ -57,7 +71,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "subtract": _plain(operator.sub),
     "multiply": _plain(operator.mul),
     "divide": _plain(operator.truediv),
-    "remainder": _plain(operator.mod),
+    "remainder": _remainder,
     "floor_remainder": _floor_remainder,
     "power": _power,
     "negative": _plain(operator.neg),

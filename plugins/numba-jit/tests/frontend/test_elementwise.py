@@ -119,3 +119,14 @@ def test_a_long_sum_stays_accurate():
     for feeds in ({"x": x}, {"x": x.reshape(-1, 1)}):
         model = make_model([node("ReduceMean", ["x", "axes"], ["y"])], feeds, constants={"axes": [0]})
         np.testing.assert_allclose(jit_session(model).run(None, feeds)[0], 0.1, rtol=1e-4)
+
+
+@pytest.mark.parametrize("largest_quotient", [2.0, 2.0**12, 2.0**25, 2.0**27, 2.0**40])
+def test_the_remainder_of_floats_is_exact_also_next_to_a_multiple(largest_quotient):
+    random = np.random.default_rng(0)
+    b = (random.standard_normal(4096) * 2.0 ** random.integers(-140, 60, 4096)).astype(np.float32)
+    near = (b * np.rint(random.uniform(-largest_quotient, largest_quotient, b.size))).astype(np.float32)
+    a = np.stack([near, np.nextafter(near, np.float32(0)), np.nextafter(near, 2 * near)])
+    feeds = {"a": a, "b": b}
+    [y] = jit_session(make_model([node("Mod", ["a", "b"], ["y"], fmod=1)], feeds)).run(None, feeds)
+    np.testing.assert_array_equal(y.view(np.uint32), np.fmod(a, b).view(np.uint32))

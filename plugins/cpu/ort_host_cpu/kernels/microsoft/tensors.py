@@ -1,5 +1,7 @@
 """Operators on plain tensors. Most are the forerunners of standard ones."""
 
+from contextlib import suppress
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -53,6 +55,8 @@ def inverse(x: Array) -> Array:
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise InvalidArgument(f"needs square matrices, not a tensor of shape {list(x.shape)}")
     matrices = widen(x)
+    with suppress(np.linalg.LinAlgError):
+        return np.linalg.inv(matrices).astype(x.dtype, copy=False)
     is_singular = (np.linalg.slogdet(matrices).sign == 0)[..., None, None]
     inverses = np.linalg.inv(np.where(is_singular, np.eye(x.shape[-1], dtype=matrices.dtype), matrices))
     return np.where(is_singular, np.nan, inverses).astype(x.dtype, copy=False)

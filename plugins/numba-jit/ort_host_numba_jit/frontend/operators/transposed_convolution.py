@@ -44,12 +44,12 @@ from ort_host_numba_jit.ir.views import View
 _MOST_PHASES = 64
 
 
-def _strided_or_dilated(node: Node, graph: GraphViewer) -> str | None:
+def strided_or_dilated(node: Node, graph: GraphViewer) -> str | None:
     steps = zip(node.attributes.get("strides", ()), node.attributes.get("dilations", ()), strict=False)
     return "it has no code for an axis with both stride and dilation" if any(min(pair) > 1 for pair in steps) else None
 
 
-@lowers("ConvTranspose", dtypes=FLOAT32, check=_strided_or_dilated)
+@lowers("ConvTranspose", dtypes=FLOAT32, check=strided_or_dilated)
 def conv_transpose(t: Tracer, x: View, w: View, bias: View | None = None, *, group: int) -> View:
     """Outputs that lie a stride apart share a phase. Each phase is a plain convolution with some of the taps."""
     quantized, weights = t.codes.quantized(x), t.codes.weights(w, 1)
@@ -163,7 +163,7 @@ def _all_phases_at_once(
     if not _has_equal_phases(geometry):
         return None
     rank, (channels, maps), strides = len(geometry), w.shape[:2], [window.stride for window in geometry]
-    filters = split(w, [channels, maps, *_interleaved([own.kernel for own in plain], strides)])
+    filters = split(w, [channels, maps, *interleaved([own.kernel for own in plain], strides)])
     filters = filters.transpose([*range(3, filters.rank, 2), 1, 0, *range(2, filters.rank, 2)])
     for axis, own in enumerate(plain, rank + 2):
         filters = filters.slice(axis, own.kernel - 1, own.kernel, -1)
@@ -175,11 +175,11 @@ def _all_phases_at_once(
         y = t.apply("add", y, per_channel(split(repeated, [repeated.size]), y))
     batch, _, *sizes = y.shape
     y = split(y, [batch, *strides, maps, *sizes])
-    y = y.transpose([0, *_interleaved(range(rank + 2, y.rank), range(1, rank + 1)), rank + 1])
+    y = y.transpose([0, *interleaved(range(rank + 2, y.rank), range(1, rank + 1)), rank + 1])
     return t.reshape(y, [batch, *map(operator.mul, sizes, strides), maps]).move_to_end(range(1, rank + 1))
 
 
-def _interleaved(first: Iterable[int], second: Iterable[int]) -> list[int]:
+def interleaved(first: Iterable[int], second: Iterable[int]) -> list[int]:
     return [each for pair in zip(first, second, strict=True) for each in pair]
 
 
