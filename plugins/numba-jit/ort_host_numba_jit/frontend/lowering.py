@@ -13,6 +13,7 @@ from ort_host_numba_jit.frontend.operators.loops import Body
 from ort_host_numba_jit.frontend.rules import ALL, counted_input, find_rule
 from ort_host_numba_jit.frontend.shape_arithmetic import Known
 from ort_host_numba_jit.frontend.tracer import Labels, Ragged, Tracer, check_size
+from ort_host_numba_jit.frontend.wanted_rows import picked_rows, row_by_row, row_operands
 from ort_host_numba_jit.ir.sizes import Dim, Size, Symbols, hold
 from ort_host_numba_jit.ir.steps import Step, WriteSizes
 from ort_host_numba_jit.ir.views import View, constant_view
@@ -187,10 +188,35 @@ class _Lowering:
                 evaluated = shape_arithmetic.evaluate(node, known)
                 if all(result.values.size <= MOST_KNOWN_ELEMENTS for result in evaluated):
                     return evaluated
+        results = self._apply_rule(graph, node, {})
+        if node.op_type in ("Gather", "Slice") and isinstance(results[0], View):
+            return [self._computed_alone(graph, node, results[0])]
+        return results
+
+    def _computed_alone(self, graph: GraphViewer, picker: Node, part: View) -> View:
+        """Lowers again, for its rows only, what leads to a part of a tensor. The first steps then serve nobody."""
+        nodes = row_by_row(graph, picker, self._views)
+        if not (nodes and (rows := picked_rows(self._views[picker.inputs[0]], part))):
+            return part
+        narrow: dict[str, View] = {}
+        for node in nodes:
+            self._tracer.node = node
+            given = {
+                position: narrow.get(name) or rows.of(self._view(graph, name))
+                for position, name in enumerate(row_operands(node))
+                if name
+            }
+            narrow.update(zip(node.outputs, self._apply_rule(graph, node, given), strict=False))
+        return self._tracer.reshape(narrow[picker.inputs[0]], part.shape)
+
+    def _apply_rule(self, graph: GraphViewer, node: Node, given: Mapping[int, View]) -> Sequence[Any]:
+        """`given` stand in for some of its inputs."""
         rule = find_rule(node)
         assert rule is not None
         inputs: list[Any] = [
-            (self._require_known if position in rule.known else self._view)(graph, name) if name else None
+            given.get(position, (self._require_known if position in rule.known else self._view)(graph, name))
+            if name
+            else None
             for position, name in enumerate(node.inputs)
         ]
         if reason := rule.refuse_types(value.dtype if isinstance(value, View) else None for value in inputs):
