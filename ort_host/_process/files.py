@@ -1,4 +1,4 @@
-"""Whole files by name. What a warm start imports does without pathlib, which would be a fifteenth of its time."""
+"""Whole files by name. A warm start does without pathlib, whose import would take a fifteenth of its time."""
 
 
 def read_bytes(path: str) -> bytes:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from functools import cache
 
-from ort_host._process.digests import digest_of_pieces
+from ort_host._process.digests import digest_of_pieces, file_digest
 from ort_host._process.interruptions import ignoring
 
 _IMPORTED_AT = time.time()
@@ -21,6 +21,8 @@ def package_digest(package: str) -> str:
     module = sys.modules[package]
     folders = getattr(module, "__path__", ())
     files = [file for folder in folders for file in _files(folder)] if folders else [module.__file__ or ""]
+    if not files:  # A zipped or frozen application holds them.
+        return file_digest(getattr(module.__loader__, "archive", sys.executable))
     return digest_of_pieces(map(_read, files))
 
 

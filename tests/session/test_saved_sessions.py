@@ -1,10 +1,13 @@
 """Sessions that start from what an earlier one left in the cache."""
 
+import importlib.util
 import json
 import os
 import pickle
 import shutil
 import threading
+import zipfile
+import zipimport
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -190,6 +193,17 @@ def test_an_edit_to_a_plugin_changes_its_key(tmp_path, monkeypatch):
         found.append(packages.package_digest.__wrapped__("acme"))
     monkeypatch.setattr(packages, "_IMPORTED_AT", 0)
     assert found[0] == found[2] != found[1] and packages.package_digest.__wrapped__("acme") not in found
+
+
+def test_an_edit_to_a_zipped_plugin_changes_its_key(tmp_path, monkeypatch):
+    found = set()
+    for number, text in enumerate(("a = 1", "a = 2")):
+        with zipfile.ZipFile(tmp_path / f"{number}.zip", "w") as archive:
+            archive.writestr(zipfile.ZipInfo("acme/__init__.py"), text)
+        spec = zipimport.zipimporter(archive.filename).find_spec("acme")
+        monkeypatch.setitem(packages.sys.modules, "acme", importlib.util.module_from_spec(spec))
+        found.add(packages.package_digest.__wrapped__("acme"))
+    assert len(found) == 2
 
 
 @pytest.mark.parametrize("which", [0, -1])
