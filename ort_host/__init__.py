@@ -11,7 +11,6 @@ from ort_host.sdk import AllocatorType as OrtAllocatorType
 from ort_host.sdk import MemoryInfo as OrtMemoryInfo
 from ort_host.sdk import MemType as OrtMemType
 from ort_host.sdk._memory import OrtDeviceMemoryType, OrtMemoryInfoDeviceType
-from ort_host.sdk._random import set_seed
 from ort_host.session.environment import (
     disable_telemetry_events,
     enable_telemetry_events,
@@ -39,6 +38,7 @@ from ort_host.session.tensors.shared_allocators import (
 from ort_host.session.tensors.values import OrtValue
 
 if TYPE_CHECKING:
+    from ort_host.sdk._random import set_seed
     from ort_host.session.adapters.lora import AdapterFormat, LoraAdapter
     from ort_host.session.compiler import ModelCompiler, OrtCompileApiFlags
     from ort_host.session.hardware.kinds import OrtDevice, OrtDeviceVendorId, OrtHardwareDeviceType
@@ -51,6 +51,7 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         {
+            "ort_host.sdk._random": ["set_seed"],
             "ort_host.session.adapters.lora": ["AdapterFormat", "LoraAdapter"],
             "ort_host.session.compiler": ["ModelCompiler", "OrtCompileApiFlags"],
             "ort_host.session.hardware.kinds": ["OrtDevice", "OrtDeviceVendorId", "OrtHardwareDeviceType"],

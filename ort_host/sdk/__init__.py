@@ -45,7 +45,6 @@ from ort_host.sdk._memory import (
     Tensor,
 )
 from ort_host.sdk._provider import API_VERSION, CPU_PROVIDER, ExecutionProvider, HardwareDevice
-from ort_host.sdk._random import random_generator
 from ort_host.sdk._transfers import DataTransferManager
 
 if TYPE_CHECKING:
@@ -75,6 +74,7 @@ if TYPE_CHECKING:
     from ort_host.operators.scores import Scoring
     from ort_host.operators.trees import TreeEnsemble
     from ort_host.sdk._partitions import create_supported_partitions, select_with_bodies
+    from ort_host.sdk._random import random_generator
     from ort_host.sdk._shape_arithmetic import find_shape_arithmetic, size_operands
 else:
     __getattr__ = lazy_exports(
@@ -106,6 +106,7 @@ else:
             "ort_host.operators.scores": ["Scoring"],
             "ort_host.operators.trees": ["TreeEnsemble"],
             "ort_host.sdk._partitions": ["create_supported_partitions", "select_with_bodies"],
+            "ort_host.sdk._random": ["random_generator"],
             "ort_host.sdk._shape_arithmetic": ["find_shape_arithmetic", "size_operands"],
         },
     )

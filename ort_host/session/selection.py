@@ -4,9 +4,11 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 from ort_host._process.imports import late_import
+from ort_host._process.records import Record
 from ort_host.engine.providers.discovery import (
     InstalledProvider,
     answering_to,
@@ -37,7 +39,7 @@ _ONNXRUNTIMES_OWN = {
 }
 
 
-class Chosen(NamedTuple):
+class Chosen(Record):
     """`name` and `given` are as the user asked. A provider for which `CPU_PROVIDER` stands has no name."""
 
     provider: ExecutionProvider
@@ -90,7 +92,7 @@ def create_providers(requests: Sequence[Request]) -> list[Chosen]:
             implied = faster_providers()
     if CPU_PROVIDER in installed_providers() and not names_cpu_provider(wanted):
         wanted.append((CPU_PROVIDER, {}))
-    created = [create_provider(name, {})._replace(name=None) for name in implied]
+    created = [replace(create_provider(name, {}), name=None) for name in implied]
     for choice, options in wanted:
         new = create_provider(choice, options)
         # Options may give an instance another type, so that a session can use several devices of one kind.

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy.typing as npt
 
+from ort_host import engine
 from ort_host._process.imports import late_import
-from ort_host.engine.execute.profiler import Trace
 from ort_host.engine.partition.assignments import Assignment
 from ort_host.engine.prepared import CLOSED, Bound, PreparedModel
 from ort_host.engine.runtime import Runtime
@@ -52,7 +52,7 @@ class InferenceSession:
     __module__ = "ort_host"  # Pickles name the class by its public path.
 
     _loaded: LoadedModel | None = None
-    _trace: Trace | None = None
+    _trace: engine.Trace | None = None
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class InferenceSession:
     def _open(
         self, source: ModelSource, options: SessionOptions, requests: Sequence[Request], data_folder: str | None = None
     ) -> None:
-        trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
+        trace = engine.Trace(options.profile_file_prefix) if options.enable_profiling else None
         self._loaded = LoadedModel(
             source, options._snapshot(), requests, trace, data_folder, is_canceled=lambda: options._is_load_canceled
         )

@@ -6,11 +6,12 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from ort_host._process.records import Record
 from ort_host.engine.execute.executor import Instruction
 from ort_host.sdk import CPU, Destination, Device, DeviceTensor, DType, Tensor
 from ort_host.sdk._memory import device_of
@@ -21,7 +22,7 @@ Offers: TypeAlias = Mapping[int, Sequence[Destination | None]]
 Extent: TypeAlias = tuple[int, int, Device]
 
 
-class Writer(NamedTuple):
+class Writer(Record):
     """An instruction that takes a destination for one of the model's outputs."""
 
     instruction: int

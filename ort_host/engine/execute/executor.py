@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from operator import itemgetter
 from time import perf_counter_ns
@@ -14,6 +14,7 @@ from numpy import ndarray
 
 from ort_host import errors
 from ort_host._process.caching import cached_property
+from ort_host._process.records import Record
 from ort_host.engine.providers.manager import ProviderHooks
 from ort_host.ir.types import element_name
 from ort_host.sdk import CPU, Compute, Device, DeviceTensor, DType, Node, Run, ValueType, current_run
@@ -30,8 +31,7 @@ class Output(NamedTuple):
     device: Device
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Instruction:
+class Instruction(Record, eq=False, frozen=False):
     """A kernel, a compiled function, or with no `provider` a copy or a sync. Afterwards `frees` are emptied."""
 
     node: Node

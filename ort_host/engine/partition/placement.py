@@ -9,7 +9,7 @@ from ort_host.engine.providers.manager import ProviderHooks
 from ort_host.sdk import Device, Graph, KernelDef, Node, NodeComputeInfo
 
 
-class Compiled(NamedTuple):
+class Compiled(Record):
     """A fused node's function, and the nodes that it stands for."""
 
     info: NodeComputeInfo

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 from ort_host._process.forks import delay_forks
 from ort_host._process.interruptions import ignoring
+from ort_host._process.records import Record
 
 
-class EntryPoint(NamedTuple):
+class EntryPoint(Record):
     name: str
     value: str
     distribution: str

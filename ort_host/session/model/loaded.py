@@ -12,7 +12,6 @@ from ort_host import engine, onnx_io
 from ort_host._process.collector import collecting_rarely
 from ort_host._process.imports import late_import
 from ort_host._process.interruptions import unwrapping_interruptions
-from ort_host.engine.execute.profiler import Trace
 from ort_host.engine.partition.assignments import Assignment, list_assignments
 from ort_host.engine.partition.placement import Placement
 from ort_host.engine.prepared import PreparedModel
@@ -60,7 +59,7 @@ class LoadedModel:
         source: ModelSource,
         options: SessionOptions,
         requests: Sequence[Request],
-        trace: Trace | None,
+        trace: engine.Trace | None,
         data_folder: str | None = None,
         *,
         for_file: bool = False,
@@ -128,7 +127,7 @@ class LoadedModel:
         if self._saver:
             self._saver.finish()
 
-    def _load(self, source: ModelSource, trace: Trace | None, for_file: bool) -> None:
+    def _load(self, source: ModelSource, trace: engine.Trace | None, for_file: bool) -> None:
         options, runtime = self.options, self.runtime
         self._check_canceled()
         is_special = for_file or self._outputs or options.optimized_model_filepath

@@ -6,8 +6,9 @@ import io
 import os
 import struct
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
 from functools import partial
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from ort_host._process.digests import PIECE, digest, digest_of_pieces, mapping_d
 from ort_host._process.imports import late_import
 from ort_host._process.interruptions import ignoring
 from ort_host._process.mappings import HUGE_PAGE, FileMapping
+from ort_host._process.records import Record
 from ort_host._process.system import open_replaceable
 from ort_host.errors import Fail, InvalidProtobuf
 from ort_host.sdk import Array, SavedPartition
@@ -27,7 +29,7 @@ _HEADER = struct.Struct("<8sQQQ")
 _MAPPING_GRANULARITY = 64 << 10  # On Windows, and on the systems with the largest pages.
 
 
-class _Section(NamedTuple):
+class _Section(Record):
     offset: int
     size: int
     digest: str
@@ -120,7 +122,7 @@ def write_compiled(
     layout = Layout({digests[name]: array for name, array in saved.arrays.items()})
     file.write(bytes(-file.tell() % (HUGE_PAGE if layout.size >= HUGE_PAGE else _MAPPING_GRANULARITY)))
     offset, blob = file.tell(), layout.write(file.write)
-    contents["weights"] = _Section(offset, layout.size, blob.checksum)._asdict()
+    contents["weights"] = asdict(_Section(offset, layout.size, blob.checksum))
     contents["record"] = _append(file, SavedRecord.of(saved, digests, [blob]).to_bytes())
     table = _append(file, late_import("json").dumps(contents).encode())
     file.seek(0)
@@ -140,4 +142,4 @@ def _append(file: BinaryIO, source: str | bytes) -> dict[str, Any]:
     offset = file.tell()
     with _open(source) as stream:
         checksum = digest_of_pieces(written(iter(partial(stream.read, PIECE), b"")))
-    return _Section(offset, file.tell() - offset, checksum)._asdict()
+    return asdict(_Section(offset, file.tell() - offset, checksum))

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from ort_host._process.forks import delay_forks
+from ort_host._process.records import Record
 from ort_host.engine.partition.assignments import Assignment, list_assignments
 from ort_host.engine.partition.placement import Compiled, Placement
 from ort_host.engine.providers.manager import ProviderHooks
@@ -22,13 +23,13 @@ from ort_host.session.saved.encoding import decode, encode
 _PATH: Any = object()  # Stands for the model's path, which may be another in the next session.
 
 
-class _Partition(NamedTuple):
+class _Partition(Record):
     graph: SavedPartition
     is_whole: bool
     """Whether the graph has all its constants, so that it can be compiled."""
 
 
-class _Parts(NamedTuple):
+class _Parts(Record):
     """Each is encoded apart. A warm start decodes `top` alone.
 
     Arrays are stored in this order, so that those which runs read share no huge page with those which they do not.
@@ -41,7 +42,7 @@ class _Parts(NamedTuple):
     partitions: list[_Partition]
 
 
-class Placed(NamedTuple):
+class Placed(Record):
     """A model that is ready to be planned."""
 
     graph: Graph
@@ -73,7 +74,7 @@ class Snapshot:
         compiled = [_save(provider, info) for provider, info in self._compiled]
         if not all(saved or partition.is_whole for saved, partition in zip(compiled, parts.partitions, strict=True)):
             return None
-        return encode(parts._replace(compiled=compiled))
+        return encode(replace(parts, compiled=compiled))
 
     def rebase(self, stored: SavedPartition) -> None:
         """From now on, holds only what is mapped from the store."""

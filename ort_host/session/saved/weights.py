@@ -2,26 +2,27 @@
 
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import numpy.typing as npt
 
 from ort_host._process.digests import PIECE, digest, digest_of_pieces
 from ort_host._process.mappings import HUGE_PAGE, FileMapping
+from ort_host._process.records import Record
 from ort_host.sdk import Array, SavedPartition
 
 _ALIGNMENT = 64
 
 
-class Blob(NamedTuple):
+class Blob(Record):
     """Stored arrays: the offset of each, by the digest of its bytes."""
 
     checksum: str
     offsets: dict[str, int]
 
 
-class SavedRecord(NamedTuple):
+class SavedRecord(Record):
     """An encoded value whose arrays are in blobs. Each array has a digest, a dtype and a shape."""
 
     data: bytes

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ort_host.sdk import Record
 from ort_host_numba_jit.runtime.sizes import Signature, SizeProgram
 
 CODE = "code"
@@ -11,7 +12,7 @@ CODE = "code"
 WORK = "multiply_adds", "bytes", "weight_bytes"
 
 
-class Code(NamedTuple):
+class Code(Record):
     """Machine code that runs at any page's address."""
 
     image: bytes
@@ -21,7 +22,7 @@ class Code(NamedTuple):
     """Where the address of a C function must be written, and its name."""
 
 
-class CallSite(NamedTuple):
+class CallSite(Record):
     """What a kernel call is to the user."""
 
     step: str
@@ -52,7 +53,7 @@ class Output(NamedTuple):
         return not (self.strings or self.is_ragged)
 
 
-class Executable(NamedTuple):
+class Executable(Record):
     """One variant of a partition. It serves every call that has its `signature` and passes the guards in `sizes`.
 
     The first results of `sizes` are the bytes of scratch memory, the bytes of each thread's local memory, and the

@@ -2,11 +2,11 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from ort_host.sdk import Array, DType
+from ort_host.sdk import Array, DType, Record
 
 MOST_KNOWN_ELEMENTS = 64
 """The largest tensor that can decide a shape or a branch."""
@@ -67,7 +67,7 @@ Signature: TypeAlias = tuple[int, Sequence[tuple[int, DType]]]
 """How many numbers of a call are deciding ones, and the rank and dtype of each input."""
 
 
-class Deciding(NamedTuple):
+class Deciding(Record):
     """The positions of the inputs that decide a shape or a branch, by their elements or by how many are not zero."""
 
     known: Sequence[int] = ()
@@ -96,7 +96,7 @@ def describe(inputs: Sequence[Array], threads: int, deciding: Sequence[int]) -> 
     return [threads, *(size for array in inputs for size in array.shape), *deciding]
 
 
-class SizeProgram(NamedTuple):
+class SizeProgram(Record):
     """Straight-line integer arithmetic over registers, which start out as `registers`."""
 
     registers: Sequence[int]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import starmap, zip_longest
 from time import perf_counter_ns
@@ -12,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ort_host.sdk import Allocator, Array, Destination, DType, InvalidArgument, Run, check_fits
+from ort_host.sdk import Allocator, Array, Destination, DType, InvalidArgument, Record, Run, check_fits
 from ort_host_numba_jit.runtime import pool
 from ort_host_numba_jit.runtime.abi import CALL_WORDS, Status
 from ort_host_numba_jit.runtime.binding import Binder
@@ -109,8 +108,7 @@ class Variant:
         return error
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Call:
+class Call(Record, eq=False):
     """A variant's table for one set of sizes. It does not change, so concurrent runs share it."""
 
     variant: Variant
