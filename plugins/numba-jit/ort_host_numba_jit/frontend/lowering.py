@@ -188,7 +188,7 @@ class _Lowering:
                 evaluated = shape_arithmetic.evaluate(node, known)
                 if all(result.values.size <= MOST_KNOWN_ELEMENTS for result in evaluated):
                     return evaluated
-        results = self._apply_rule(graph, node, {})
+        results = self._apply_rule(graph, node)
         if node.op_type in ("Gather", "Slice") and isinstance(results[0], View):
             return [self._computed_alone(graph, node, results[0])]
         return results
@@ -201,24 +201,21 @@ class _Lowering:
         narrow: dict[str, View] = {}
         for node in nodes:
             self._tracer.node = node
-            given = {
-                position: narrow.get(name) or rows.of(self._view(graph, name))
-                for position, name in enumerate(row_operands(node))
-                if name
-            }
+            given = [
+                narrow.get(name) or rows.of(self._view(graph, name)) if name else None for name in row_operands(node)
+            ]
             narrow.update(zip(node.outputs, self._apply_rule(graph, node, given), strict=False))
         return self._tracer.reshape(narrow[picker.inputs[0]], part.shape)
 
-    def _apply_rule(self, graph: GraphViewer, node: Node, given: Mapping[int, View]) -> Sequence[Any]:
-        """`given` stand in for some of its inputs."""
+    def _apply_rule(self, graph: GraphViewer, node: Node, given: Sequence[View | None] = ()) -> Sequence[Any]:
+        """`given` stand in for its first inputs."""
         rule = find_rule(node)
         assert rule is not None
-        inputs: list[Any] = [
-            given.get(position, (self._require_known if position in rule.known else self._view)(graph, name))
-            if name
-            else None
-            for position, name in enumerate(node.inputs)
-        ]
+        inputs: list[Any] = [*given]
+        for position, name in enumerate(node.inputs[len(given) :], len(given)):
+            inputs.append(
+                (self._require_known if position in rule.known else self._view)(graph, name) if name else None
+            )
         if reason := rule.refuse_types(value.dtype if isinstance(value, View) else None for value in inputs):
             raise Unsupported(reason)
         if "body" in node.subgraphs:
