@@ -2,40 +2,52 @@
 
 from typing import TYPE_CHECKING
 
-from ort_host import errors
-from ort_host._process.imports import lazy_exports
-from ort_host.engine.partition.assignments import AssignedNode as OrtEpAssignedNode
-from ort_host.engine.partition.assignments import Assignment as OrtEpAssignedSubgraph
-from ort_host.ir.metadata import ModelMetadata
-from ort_host.sdk import AllocatorType as OrtAllocatorType
-from ort_host.sdk import MemoryInfo as OrtMemoryInfo
-from ort_host.sdk import MemType as OrtMemType
-from ort_host.sdk._memory import OrtDeviceMemoryType, OrtMemoryInfoDeviceType
-from ort_host.session.environment import (
-    disable_telemetry_events,
-    enable_telemetry_events,
-    get_all_providers,
-    get_build_info,
-    get_device,
-    get_version_string,
-    has_collective_ops,
-    preload_dlls,
-    print_debug_info,
-    set_default_logger_verbosity,
-    set_global_thread_pool_sizes,
-)
-from ort_host.session.logs import set_default_logger_callback, set_default_logger_severity
-from ort_host.session.model.signature import NodeArg
-from ort_host.session.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
-from ort_host.session.selection import get_available_providers
-from ort_host.session.session import InferenceSession
-from ort_host.session.tensors.shared_allocators import (
-    OrtArenaCfg,
-    create_and_register_allocator,
-    register_allocator,
-    unregister_allocator,
-)
-from ort_host.session.tensors.values import OrtValue
+from ort_host._process.collector import collecting_rarely
+
+with collecting_rarely():
+    # NumPy comes first. Many imports deep, its own would make CPython map and unmap a block of frames for each call.
+    import numpy  # noqa: F401
+
+    from ort_host import errors
+    from ort_host._process.imports import lazy_exports
+    from ort_host.engine.partition.assignments import AssignedNode as OrtEpAssignedNode
+    from ort_host.engine.partition.assignments import Assignment as OrtEpAssignedSubgraph
+    from ort_host.ir.metadata import ModelMetadata
+    from ort_host.sdk import AllocatorType as OrtAllocatorType
+    from ort_host.sdk import MemoryInfo as OrtMemoryInfo
+    from ort_host.sdk import MemType as OrtMemType
+    from ort_host.sdk._memory import OrtDeviceMemoryType, OrtMemoryInfoDeviceType
+    from ort_host.session.environment import (
+        disable_telemetry_events,
+        enable_telemetry_events,
+        get_all_providers,
+        get_build_info,
+        get_device,
+        get_version_string,
+        has_collective_ops,
+        preload_dlls,
+        print_debug_info,
+        set_default_logger_verbosity,
+        set_global_thread_pool_sizes,
+    )
+    from ort_host.session.logs import set_default_logger_callback, set_default_logger_severity
+    from ort_host.session.model.signature import NodeArg
+    from ort_host.session.options import (
+        ExecutionMode,
+        ExecutionOrder,
+        GraphOptimizationLevel,
+        RunOptions,
+        SessionOptions,
+    )
+    from ort_host.session.selection import get_available_providers
+    from ort_host.session.session import InferenceSession
+    from ort_host.session.tensors.shared_allocators import (
+        OrtArenaCfg,
+        create_and_register_allocator,
+        register_allocator,
+        unregister_allocator,
+    )
+    from ort_host.session.tensors.values import OrtValue
 
 if TYPE_CHECKING:
     from ort_host.sdk._random import set_seed
