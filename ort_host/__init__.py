@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from ort_host._process.collector import collecting_rarely
+from ort_host._process.collector import making_lasting_objects
 
-with collecting_rarely():
+with making_lasting_objects():
     # NumPy comes first. Many imports deep, its own would make CPython map and unmap a block of frames for each call.
     import numpy  # noqa: F401
 

@@ -19,3 +19,13 @@ def collecting_rarely() -> Iterator[None]:
     finally:
         if is_ours and gc.get_threshold()[0] == _RARELY:
             gc.set_threshold(usual)
+
+
+@contextmanager
+def making_lasting_objects() -> Iterator[None]:
+    """For imports. What is alive afterwards joins the oldest generation, without the two walks that lead there."""
+    with collecting_rarely():
+        yield
+        if not gc.get_freeze_count():  # What the program has frozen must stay so.
+            gc.freeze()
+            gc.unfreeze()

@@ -1,6 +1,8 @@
-"""Loading and compiling leave the cycle collector as the program set it."""
+"""Importing, loading and compiling leave the cycle collector as the program set it."""
 
 import gc
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -40,3 +42,18 @@ def test_what_the_program_sets_before_or_meanwhile_stays():
     with collecting_rarely():
         assert gc.get_threshold()[0] == 0
     assert gc.get_threshold()[0] == 0
+
+
+@pytest.mark.parametrize("freezing", ["", "gc.freeze()"])
+def test_the_import_neither_freezes_nor_thaws_objects(freezing):
+    program = f"""
+import gc, weakref
+class Cycle: pass
+kept = Cycle(); kept.itself = kept; watcher = weakref.ref(kept)
+{freezing}
+import ort_host
+del kept; gc.collect()
+print(watcher() is not None, gc.isenabled(), gc.get_threshold()[0] < 10_000)
+"""
+    said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert said.split() == [str(bool(freezing)), "True", "True"]
