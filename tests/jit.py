@@ -125,6 +125,7 @@ def guard_bytes():
         mock.patch.object(compiler, "link_executable", link_executable),
         mock.patch.object(Variant, "bind", bind),
         mock.patch.object(Call, "_execute", execute),
+        mock.patch.object(Call, "is_small", False),
     ):
         yield
 
@@ -145,6 +146,7 @@ def launches(run=True):
     with (
         mock.patch.object(compiler, "launch", launch),
         mock.patch.object(pool, "run", pool.run if run else ignore),
+        mock.patch.object(Call, "is_small", Call.is_small if run else False),
         mock.patch.object(system, "find_function", system.find_function if run else lambda name: 0),
         nullcontext() if run else mock.patch.multiple(finishing, _label=ignore, _list=ignore, _cut=ignore),
     ):

@@ -62,7 +62,8 @@ def test_an_idle_session_is_not_even_woken():
     check(session, 300)
 
 
-def test_a_session_keeps_to_its_containers_quota(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("count", "threads"), [(300, 3), (1, 1)])
+def test_a_run_keeps_to_its_containers_quota_and_to_the_threads_it_has_work_for(tmp_path, monkeypatch, count, threads):
     (tmp_path / "membership").write_text("0::/\n")
     (tmp_path / "cpu.max").write_text("350000 100000\n")
     monkeypatch.setattr(_threads, "_MEMBERSHIP", tmp_path / "membership")
@@ -70,8 +71,8 @@ def test_a_session_keeps_to_its_containers_quota(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     asked, run = [], pool.run
     monkeypatch.setattr(pool, "run", lambda *arguments: asked.append(arguments[4]) or run(*arguments))
-    check(open_mixed(threads=0))
-    assert asked == [3]
+    check(open_mixed(threads=0), count)
+    assert asked == [threads]
 
 
 def endless_loop():

@@ -1,28 +1,32 @@
 """Skips the plan of a model that is one partition, since checking and passing values can take longer than its work."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ort_host.engine.execute.executor import Instruction
 
 
-class Shortcut(NamedTuple):
+class Shortcut:
     """`repeat` serves only inputs that would pass the session's checks."""
 
-    repeat: Callable[..., list[Any] | None]
-    inputs: Sequence[str]
-    outputs: list[str]
+    def __init__(self, repeat: Callable[..., list[Any] | None], inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        self._repeat, self._inputs, self._outputs = repeat, inputs, list(outputs)
+        self._count = len(inputs)
 
     def run(self, names: Sequence[str], feeds: object) -> list[Any] | None:
         """None leaves the run, and any error in it, to the plan."""
-        repeat, inputs, outputs = self
-        if type(feeds) is not dict or len(feeds) != len(inputs):
+        if type(feeds) is not dict or len(feeds) != self._count:
             return None
-        if names == outputs:
-            return repeat(*map(feeds.get, inputs))
-        if len(set(names)) < len(names) or not (results := repeat(*map(feeds.get, inputs))):
+        is_in_order = names == self._outputs
+        if not is_in_order and len(set(names)) < len(names):
             return None
-        return [*map(dict(zip(outputs, results, strict=True)).__getitem__, names)]
+        if self._count == 1:  # Unpacking would take a sixth of the smallest runs.
+            results = self._repeat(feeds.get(self._inputs[0]))
+        else:
+            results = self._repeat(*map(feeds.get, self._inputs))
+        if is_in_order or not results:
+            return results
+        return [*map(dict(zip(self._outputs, results, strict=True)).__getitem__, names)]
 
 
 def find_shortcut(
@@ -33,5 +37,5 @@ def find_shortcut(
         case [Instruction(node, repeat=repeat)] if (
             repeat and {*node.inputs} == {*inputs} and {*node.outputs} == {*outputs}
         ):
-            return Shortcut(repeat, node.inputs, [*node.outputs])
+            return Shortcut(repeat, node.inputs, node.outputs)
     return None

@@ -14,7 +14,7 @@ from ort_host_numba_jit.ir.target import Target
 from ort_host_numba_jit.ir.views import Buffer, View
 from ort_host_numba_jit.kernels.arguments import Word
 from ort_host_numba_jit.kernels.binder import Bind
-from ort_host_numba_jit.kernels.entry import Entry
+from ort_host_numba_jit.kernels.entry import Again, Entry
 from ort_host_numba_jit.kernels.kernel import Launch
 from ort_host_numba_jit.kernels.pool import Driver, Worker
 from ort_host_numba_jit.kernels.repeat import RepeatedLaunches, flattened
@@ -27,7 +27,7 @@ from ort_host_numba_jit.runtime.executable import CODE, CallSite, Executable
 
 _CYCLES_PER_TASK = 6000
 _TASKS_PER_THREAD = 64
-POOL = Driver(), Worker(), Entry(), Bind()
+POOL = Driver(), Worker(), Entry(), Bind(), Again()
 
 
 def pool_modules(target: Target) -> list[Module]:
@@ -54,6 +54,7 @@ def link_executable(
         scratch.total_bytes,
         _most([each.local_bytes for each in flattened(launches)]),
         _most([each.cycles for each in launches]),
+        _most(table.tasks),
     ]
     symbolic = {place: word for place, word in enumerate(table.words) if isinstance(word, Size)}
     dimensions = [size for view in lowered.results for size in view.shape]
@@ -79,6 +80,7 @@ class _Table:
     def __init__(self, entries: Mapping[str, int], scratch: ScratchPlan, weights: Weights, most_tasks: Dim) -> None:
         self.words: list[Dim] = []
         self.relocations: list[tuple[int, str]] = []
+        self.tasks: list[Dim] = []
         self._entries = entries
         self._scratch = scratch
         self._weights = weights
@@ -99,6 +101,7 @@ class _Table:
         tasks = minimum(launch.units, minimum(launch.cycles // _CYCLES_PER_TASK + 1, self._most_tasks))
         self.words[header : header + CALL_WORDS] = self._entries[launch.module.key], tasks, start
         self.relocations.append((header, CODE))
+        self.tasks.append(tasks)
         for position, table in self._add_words([launch.units, tasks, *launch.words]):
             self.words[position] = len(self.words) - start
             self._add_words(table)

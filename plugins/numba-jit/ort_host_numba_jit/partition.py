@@ -7,7 +7,6 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import count
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,7 +27,16 @@ from ort_host.sdk import (
     delay_forks,
     is_interruption,
 )
-from ort_host_numba_jit.runtime.sizes import Deciding, Signature, SizeProgram, describe, signature_of
+from ort_host_numba_jit.runtime import pool
+from ort_host_numba_jit.runtime.repeating import Again, never, repetition
+from ort_host_numba_jit.runtime.sizes import (
+    MOST_KNOWN_ELEMENTS,
+    Deciding,
+    Signature,
+    SizeProgram,
+    describe,
+    signature_of,
+)
 from ort_host_numba_jit.runtime.store import Store
 from ort_host_numba_jit.runtime.variant import PROVIDER, Call, Destinations, NotFinite, Unsupported, Variant
 
@@ -75,6 +83,9 @@ class Partition:
         self._target = target
         self._entries: Sequence[_Entry] = ()
         """The oldest first, so that a call keeps its variant. It is replaced, never changed, and so needs no lock."""
+        self._again: Again = never
+        self._repeated: Call | None = None
+        """The last call that a variant has had twice in a row. If it is small, `_again` is for that."""
         self._has_given_up = False
         self._fallback: Callable[..., Sequence[Any]] | None = None
         self._graph_once_read: GraphViewer | None = None
@@ -103,7 +114,10 @@ class Partition:
             return SavedPartition(data, self._store.for_saving())
 
     def run(self, *inputs: Array, destinations: Destinations = None) -> Sequence[Any]:
-        arrays, call = inputs, None
+        arrays, call, run = inputs, None, current_run()
+        is_plain = not (destinations or run.profiler or self._has_given_up)
+        if is_plain and (outputs := self._again(inputs, pool.workers.board)):
+            return outputs
         try:
             if (call := self._find(inputs)) is None:
                 if not all(isinstance(array, ndarray) for array in inputs):
@@ -113,7 +127,7 @@ class Partition:
             if self._has_given_up:
                 self._has_given_up = False
                 self._context.take_back(self._graph, PROVIDER)
-            return call.run(arrays, self._allocator, current_run(), destinations)
+            return call.run(arrays, self._allocator, run, destinations)
         except (_Declined, OverflowError) as error:
             _raise_if_interrupted(error)
             reason = "its sizes are out of range"
@@ -128,8 +142,12 @@ class Partition:
 
     def repeat(self, *inputs: Any) -> list[Array] | None:
         """The guards hold the sizes that the graph fixes. A user's function must not be called twice for one error."""
+        if self._has_given_up:
+            return None
         try:
-            if not (self._has_given_up or self._store.functions) and (call := self._find(inputs)):
+            if outputs := self._again(inputs, pool.workers.board):
+                return outputs
+            if not self._store.functions and (call := self._find(inputs)):
                 return call.run(inputs, self._allocator, _PLAIN_RUN, None)
         except Exception as error:
             _raise_if_interrupted(error)
@@ -143,9 +161,19 @@ class Partition:
             deciding = self._deciding.numbers(inputs)
         for entry in self._entries:
             if (variant := entry.variant) and (call := variant.bind(inputs, self._threads, deciding, entry.call)):
+                if call is entry.call is not self._repeated:
+                    self._prepare_again(call, inputs)
                 entry.call, entry.last_use = call, next(_clock)
                 return call
         return None
+
+    def _prepare_again(self, call: Call, inputs: tuple[Array, ...]) -> None:
+        self._repeated, deciders = call, self._deciders
+        if call.is_small and not self._store.functions and all(inputs[p].size <= MOST_KNOWN_ELEMENTS for p in deciders):
+            # Copies, since the caller may have changed an input after `call` was found.
+            own = tuple(np.array(array) if position in deciders else array for position, array in enumerate(inputs))
+            if call.variant.bind(own, self._threads, self._deciding.numbers(own), call) is call:
+                self._again = repetition(call, own, deciders)
 
     def _find_or_compile(self, inputs: tuple[Array, ...]) -> Call:
         deciding = self._deciding.numbers(inputs)
@@ -173,7 +201,8 @@ class Partition:
         entry.last_use = next(_clock)
         entries = [*self._entries, entry]
         if len(entries) > _MOST_VARIANTS:
-            stale = min(self._entries, key=attrgetter("last_use"))
+            busy = self._repeated.variant if self._repeated else False  # `_again` notes no use.
+            stale = min(self._entries, key=lambda old: (old.variant is busy, old.last_use))
             entries.remove(stale)
             if stale.variant:
                 needed = {symbol for kept in entries if kept.variant for symbol in kept.variant.weights}

@@ -72,27 +72,18 @@ class _Binding:
         result = k.variable(0)
         with k.when(py.call("PyErr_Occurred") == 0):
             with k.when(self.verdict.value <= _Verdict.SAME):
-                result.value = self._truth(self.verdict.value)
+                result.value = py.truth(self.verdict.value)
             with k.otherwise():
                 result.value = self._new_table(registers)
         py.free(registers)
         k.fail(result.value)
 
-    def _truth(self, value: Value) -> Value:
-        return self.py.call("PyBool_FromLong", value)
-
-    def _require(self, condition: Value) -> None:
-        with self.k.when(~condition):
-            self.k.fail(self._truth(self.k.constant(0, INT64)))
-
     def _check_kinds(self) -> None:
         py = self.py
-        self._require(py.call("PyTuple_Size", self.inputs) == self.kinds.count)
-        self._require(py.call("PyList_Size", self.deciding) == self.deciding_count)
+        py.require(py.call("PyTuple_Size", self.inputs) == self.kinds.count)
+        py.require(py.call("PyList_Size", self.deciding) == self.deciding_count)
         with self.kinds.each() as (position, rank, dtype):
-            array = py.call("PyTuple_GetItem", self.inputs, position)
-            self._require(py.is_array(array))
-            self._require((py.rank(array) == rank) & py.is_contiguous(array) & py.has_dtype(array, dtype))
+            py.require_kind(py.call("PyTuple_GetItem", self.inputs, position), rank, dtype)
 
     def _read_numbers(self, registers: Pointer) -> None:
         """In the order of `describe`."""

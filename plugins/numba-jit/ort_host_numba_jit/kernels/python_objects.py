@@ -37,11 +37,28 @@ class Python:
         """One that takes and gives whole words."""
         return self.k.intrinsic(function, INT64, 1, *(as_index(self.k.function, each) for each in arguments))
 
+    def test(self, function: str, *arguments: Value) -> Value:
+        """Whether one that gives an `int` gives other than 0."""
+        return self.k.intrinsic(function, np.int32, 1, *arguments).astype(bool)
+
     def do(self, function: str, argument: Value) -> None:
         self.k.function.call(function, "void", ("i64", argument.name))
 
     def integer(self, number: Value) -> Value:
         return self.call("PyLong_AsSsize_t", number)
+
+    def truth(self, value: Index) -> Value:
+        return self.call("PyBool_FromLong", value)
+
+    def require(self, condition: Value) -> None:
+        """Else the function gives False."""
+        with self.k.when(~condition):
+            self.k.fail(self.truth(0))
+
+    def require_kind(self, item: Value, rank: Value, dtype: Value) -> None:
+        """That it is a contiguous array of this rank and dtype."""
+        self.require(self.is_array(item))
+        self.require((self._rank(item) == rank) & self._is_contiguous(item) & self._has_dtype(item, dtype))
 
     def words(self, data: Value) -> Pointer:
         """Of a `bytes`."""
@@ -58,22 +75,21 @@ class Python:
         self.do("PyMem_Free", words.address())
 
     def is_array(self, item: Value) -> Value:
-        kinds = self._field(item, _Field.TYPE).load(), self.known[Known.ARRAY_TYPE]
-        return self.k.intrinsic("PyType_IsSubtype", np.int32, 1, *kinds).astype(bool)
+        return self.test("PyType_IsSubtype", self._field(item, _Field.TYPE).load(), self.known[Known.ARRAY_TYPE])
 
     def data(self, array: Value) -> Value:
         return self._field(array, _Field.DATA).load()
 
-    def rank(self, array: Value) -> Value:
-        return self._field(array, _Field.RANK).cast(np.int32).load().astype(INT64)
-
     def shape(self, array: Value) -> Pointer:
         return self.k.pointer_at(self._field(array, _Field.SHAPE).load(), INT64)
 
-    def is_contiguous(self, array: Value) -> Value:
+    def _rank(self, array: Value) -> Value:
+        return self._field(array, _Field.RANK).cast(np.int32).load().astype(INT64)
+
+    def _is_contiguous(self, array: Value) -> Value:
         return (self._field(array, _Field.FLAGS).cast(np.int32).load() & _C_CONTIGUOUS).astype(bool)
 
-    def has_dtype(self, array: Value, dtype: Value) -> Value:
+    def _has_dtype(self, array: Value, dtype: Value) -> Value:
         operands = self._field(array, _Field.DTYPE).load(), dtype, self.k.constant(_EQUAL, np.int32)
         is_equal: Value = self.k.intrinsic("PyObject_RichCompareBool", np.int32, 1, *operands) == 1
         return is_equal

@@ -43,6 +43,8 @@ class Known(IntEnum):
     ARRAY_TYPE = 1
     HEADER_BYTES = 2
     """Of every Python object."""
+    EMPTY = 3
+    """NumPy's function."""
 
 
 MAX_THREADS = 1024

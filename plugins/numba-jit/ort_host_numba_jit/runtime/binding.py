@@ -29,7 +29,7 @@ class Binder:
     def __init__(self, executable: Executable, table: Array, wanted: Sequence[int]) -> None:
         self._sizes, (self._deciding_count, kinds) = executable.sizes, executable.signature
         # NumPy's own instances compare fastest, and live for ever.
-        self._kinds = [(rank, id(np.dtype(dtype.type))) for rank, dtype in kinds]
+        self.kinds = [(rank, id(np.dtype(dtype.type))) for rank, dtype in kinds]
         self._count = 1 + sum(rank for rank, _ in kinds) + self._deciding_count
         self._table = np.concatenate([table, np.zeros(len(wanted) + 1 + self._count, np.int64)])
         self._sized_words = _rows([*executable.sized_words, *enumerate(wanted, len(table))], 2)
@@ -64,7 +64,7 @@ class Binder:
         instructions[:, 1:] = places[instructions[:, 1:]]
         numbers = np.stack([np.arange(count) + (len(self._table) - count), np.arange(count)], 1)
         sized = np.stack([sized_words[:, 0], places[[*program.results]][sized_words[:, 1]]], 1)
-        lists = _rows(self._kinds, 2), registers, instructions, np.concatenate([sized, numbers]), self._table
+        lists = _rows(self.kinds, 2), registers, instructions, np.concatenate([sized, numbers]), self._table
         parts = [part for rows in lists for part in ([len(rows)], rows.ravel())]
         return np.concatenate([[self._deciding_count], *parts], dtype=np.int64).tobytes()
 

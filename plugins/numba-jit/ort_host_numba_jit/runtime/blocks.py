@@ -7,7 +7,7 @@ import numpy as np
 
 from ort_host.sdk import Allocator, Array, CpuAllocator, MemoryInfo
 
-SMALL_BYTES = 64 << 10
+SMALL_BYTES = 256 << 10
 """A call that needs no more takes a spare block, since an allocator would cost it more than its kernels do."""
 
 

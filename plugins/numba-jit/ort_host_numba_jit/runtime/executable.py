@@ -57,7 +57,7 @@ class Executable(Record):
     """One variant of a partition. It serves every call that has its `signature` and passes the guards in `sizes`.
 
     The first results of `sizes` are the bytes of scratch memory, the bytes of each thread's local memory, and the
-    cycles of the longest kernel call.
+    most cycles and the most tasks of any kernel call.
     """
 
     code: Code

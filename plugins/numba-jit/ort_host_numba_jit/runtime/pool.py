@@ -47,14 +47,14 @@ def run(
     The caller works too. About every 100 ms, between two calls, signal handlers run and `check` is called; either may
     raise to abandon the run.
     """
-    if threads > _workers.threads:
-        threads = _workers.grow(threads)
+    if threads > workers.threads:
+        threads = workers.grow(threads)
     call = 0
-    while report := resident.enter(table, _workers.board, local_bytes, threads, local, call, bases):
+    while report := resident.enter(table, workers.board, local_bytes, threads, local, call, bases):
         status, stopped = struct.unpack("qq", report)
         call = stopped - 1
         if status == Status.NO_CREW:
-            threads = threads if _workers.add_crew() else 1
+            threads = threads if workers.add_crew() else 1
         elif status:
             return call, status
         if check is not None:
@@ -149,10 +149,10 @@ def _held_lock() -> int:
 
 def _forget_workers() -> None:
     """A forked child has none of the threads, and may have inherited the board in the middle of a call."""
-    global _workers
-    _workers = _Workers()
+    global workers
+    workers = _Workers()
 
 
-_workers = _Workers()
+workers = _Workers()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_workers)

@@ -2,9 +2,11 @@
 
 import ctypes
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 
+from ort_host.sdk import Array
 from ort_host_numba_jit.runtime.abi import Known
 from ort_host_numba_jit.runtime.executable import Code
 from ort_host_numba_jit.runtime.loader import LoadedCode
@@ -27,15 +29,20 @@ class _Resident:
     is_loaded = False
     enter: Callable[..., bytes]
     bind: Callable[..., bytes | bool]
+    again: Callable[..., list[Array] | Literal[False]]
 
     def load(self, code: Code) -> None:
         if not self.is_loaded:
-            loaded, known = LoadedCode(code), (ctypes.c_uint64 * len(Known))()
-            known[Known.DRIVER], worker, entry, binder = loaded.entries
-            known[Known.ARRAY_TYPE], known[Known.HEADER_BYTES] = id(np.ndarray), object.__basicsize__
-            methods = _Method(b"enter", entry, _FAST_CALL, None), _Method(b"bind", binder, _FAST_CALL, None)
-            _keep_for_ever((loaded, known, methods))
-            self.enter, self.bind = (_new_builtin(ctypes.addressof(m), ctypes.addressof(known), None) for m in methods)
+            loaded, known, empty = LoadedCode(code), (ctypes.c_uint64 * len(Known))(), np.empty
+            known[Known.DRIVER], worker, *entries = loaded.entries
+            known[Known.ARRAY_TYPE], known[Known.EMPTY] = id(np.ndarray), id(empty)
+            known[Known.HEADER_BYTES] = object.__basicsize__
+            names = b"enter", b"bind", b"again"
+            methods = [_Method(name, entry, _FAST_CALL, None) for name, entry in zip(names, entries, strict=True)]
+            _keep_for_ever((loaded, known, empty, methods))
+            self.enter, self.bind, self.again = (
+                _new_builtin(ctypes.addressof(method), ctypes.addressof(known), None) for method in methods
+            )
             self.serve = _Kernel(worker)
             self.is_loaded = True
 

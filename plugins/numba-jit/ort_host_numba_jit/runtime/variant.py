@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ort_host.sdk import Allocator, Array, Destination, DType, InvalidArgument, Record, Run, check_fits
+from ort_host.sdk import Allocator, Array, Destination, InvalidArgument, Run, check_fits
 from ort_host_numba_jit.runtime import pool
 from ort_host_numba_jit.runtime.abi import CALL_WORDS, Status
 from ort_host_numba_jit.runtime.binding import Binder
@@ -62,10 +62,10 @@ class Variant:
             (shape, np.dtype(each.dtype)) for shape, each in zip(executable.shapes, executable.outputs, strict=True)
         ]
         numbered = {form: number for number, form in enumerate(dict.fromkeys(forms))}
-        self._output_forms = [numbered[form] for form in forms]
-        self._forms, wanted = [], [0, 1, 2]
+        self.output_forms = [numbered[form] for form in forms]
+        self.forms, wanted = [], [0, 1, 2, 3]
         for shape, dtype in numbered:
-            self._forms.append((slice(len(wanted), len(wanted) + len(shape)), dtype))
+            self.forms.append((slice(len(wanted), len(wanted) + len(shape)), dtype))
             wanted += shape
         self.binder = Binder(executable, table, wanted)
         self.finishers = finishers(executable.outputs)
@@ -80,20 +80,7 @@ class Variant:
             return last
         if found is False or not (table := found or binder.bind_exactly(inputs, threads, deciding)):
             return None
-        sizes = binder.read_sizes(table)
-        scratch_bytes, local_bytes, longest = sizes[:3]
-        forms, largest = [], scratch_bytes
-        for dimensions, dtype in self._forms:
-            forms.append((sizes[dimensions], dtype))
-            largest += math.prod(sizes[dimensions])
-        if is_large := largest > _SURELY_SMALL:
-            for shape, dtype in [*forms, ((scratch_bytes,), np.dtype(np.uint8))]:
-                check_fits(shape, dtype)
-        outputs = forms if len(forms) == len(self._output_forms) else [*map(forms.__getitem__, self._output_forms)]
-        total_bytes, is_long = scratch_bytes + threads * local_bytes, longest > _LONG_CYCLES
-        return Call(
-            self, table, sizes[-1], threads, scratch_bytes, local_bytes, total_bytes, is_long, is_large, outputs
-        )
+        return Call(self, table, threads)
 
     def error(self, call: int, status: int) -> Exception:
         site = self.executable.calls[call]
@@ -108,28 +95,41 @@ class Variant:
         return error
 
 
-class Call(Record, eq=False):
+class Call:
     """A variant's table for one set of sizes. It does not change, so concurrent runs share it."""
 
-    variant: Variant
-    table: bytes
-    address: int
-    threads: int
-    scratch_bytes: int
-    local_bytes: int
-    total_bytes: int
-    is_long: bool
-    is_large: bool
-    """Whether an output may be."""
-    outputs: Sequence[tuple[tuple[int, ...], DType]]
+    def __init__(self, variant: Variant, table: bytes, threads: int) -> None:
+        sizes = variant.binder.read_sizes(table)
+        self.variant, self.table, self.address = variant, table, sizes[-1]
+        self.scratch_bytes, self.local_bytes, self._most_cycles, tasks = sizes[:4]
+        self.threads = threads if tasks >= threads else tasks or 1  # More would only need memory.
+        self.total_bytes = self.scratch_bytes + self.threads * self.local_bytes
+        forms, largest = [], self.scratch_bytes
+        for dimensions, dtype in variant.forms:
+            shape = sizes[dimensions]
+            forms.append((shape, dtype))
+            largest += math.prod(shape)
+        self._may_be_large = largest > _SURELY_SMALL
+        if self._may_be_large:
+            for shape, dtype in [*forms, ((self.scratch_bytes,), np.dtype(np.uint8))]:
+                check_fits(shape, dtype)
+        numbers = variant.output_forms
+        self.outputs = forms if len(forms) == len(numbers) else [*map(forms.__getitem__, numbers)]
+        """The shape and dtype of each."""
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it needs little memory, and ends before anyone could want to stop it."""
+        is_brief = self._most_cycles * len(self.variant.executable.calls) <= _LONG_CYCLES
+        return is_brief and self.total_bytes <= SMALL_BYTES and not self._may_be_large
 
     def run(self, inputs: Sequence[Array], allocator: Allocator, run: Run, destinations: Destinations) -> list[Array]:
         """The inputs are contiguous."""
         empty: Callable[..., Array] = np.empty
-        if self.is_large and isinstance(allocator, RecyclingArena):
+        if self._may_be_large and isinstance(allocator, RecyclingArena):
             empty = allocator.result
         outputs = self._bound_outputs(destinations, empty) if destinations else [*starmap(empty, self.outputs)]
-        if self.is_long:
+        if self._most_cycles > _LONG_CYCLES:
             stop_flag, block = np.zeros(1, np.int64), allocate_block(allocator, self.total_bytes)
             work = partial(self._execute, stop_flag, block, inputs, outputs, run, None)
             failure = watch(work, stop_flag, run.raise_if_terminated)

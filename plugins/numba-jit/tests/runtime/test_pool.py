@@ -118,7 +118,7 @@ def counting():
 
 def new_pool(monkeypatch, cores):
     monkeypatch.setattr(pool, "default_thread_count", lambda: cores)
-    monkeypatch.setattr(pool, "_workers", pool._Workers())
+    monkeypatch.setattr(pool, "workers", pool._Workers())
 
 
 @pytest.fixture
@@ -202,16 +202,16 @@ def test_a_run_gives_up_threads_when_another_starts(eight_cores):
 
 
 def test_one_thread_needs_no_pool(counting, monkeypatch):
-    monkeypatch.setattr(pool, "_workers", pool._Workers())
+    monkeypatch.setattr(pool, "workers", pool._Workers())
     check_counting(counting, 1)
-    assert pool._workers.board == 0
+    assert pool.workers.board == 0
 
 
 def test_a_run_finishes_when_no_worker_can_start(counting, monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(pool, "_workers", pool._Workers())
+    monkeypatch.setattr(pool, "workers", pool._Workers())
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert not check_counting(counting, 3)[1:].any()
 
@@ -219,7 +219,7 @@ def test_a_run_finishes_when_no_worker_can_start(counting, monkeypatch):
 def test_idle_workers_go_to_sleep_and_wake_for_the_next_run():
     def all_asleep():
         words = (SHARES + worker * LINE_WORDS + Share.ASLEEP for worker in (1, 2))
-        return all(ctypes.c_int64.from_address(pool._workers.board + 8 * word) for word in words)
+        return all(ctypes.c_int64.from_address(pool.workers.board + 8 * word) for word in words)
 
     def blocked():
         before = time.process_time()
