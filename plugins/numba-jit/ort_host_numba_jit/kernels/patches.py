@@ -113,10 +113,10 @@ class PatchKernel(ABC):
     def _multiply(self, k: Builder, count: Index, panel: Pointer, products: Pointer) -> None:
         rows, size = self.rows, self.panel_size
         (input_pitch, product_pitch), (input_length, product_length) = self.pitches, self.lengths
-        tiles, row_step = how_many(count, rows), quotient(input_length, self.per_lane)
+        row_step = quotient(input_length, self.per_lane)
         with k.loop(0, self.points, self.points_at_once) as point:
             weights, points = panel + point * size, minimum(self.points - point, self.points_at_once)
-            self.by_point.prefetch(weights + maximum(points * size, 1024), tiles)
+            self.by_point.prefetch(weights + maximum(points * size, 1024), count)
             with k.loop(0, count, rows) as first:
                 start = self.inputs + first * input_pitch + point * input_length
                 out = products + first * product_pitch + point * product_length

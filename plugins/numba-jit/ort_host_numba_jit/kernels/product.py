@@ -67,7 +67,8 @@ class ProductKernel:
         series = Series(panel_count, self.panel_rows * width, 0, width)
         with self.slabs.each(k) if self.slabs else nullcontext(_Slab(self.panel_rows)) as slab:
             weights = panels + slab.first_row * width
-            self.multiply.prefetch(weights + panel_count * slab.rows * width, last_tile - first_tile)
+            own_rows = minimum(last_tile * self.height, total) - first_tile * self.height
+            self.multiply.prefetch(weights + panel_count * slab.rows * width, own_rows)
             reading, writing = (IndexCounter(k, self.rows, first_tile * self.height) for _ in range(2))
 
             def row_at(line: Value) -> Pointer:

@@ -22,6 +22,7 @@ from ort_host_numba_jit.llvm.builder import CACHE_LINE
 from ort_host_numba_jit.llvm.objects import module_of
 
 FEWEST_WIDENED_TILES = 8
+_FETCHED_BYTES = 2 * CACHE_LINE  # Processors fetch lines in pairs.
 _MANY_SUMS = 24
 _MANY_TILES = 64  # Beside them, the rows that the last one lacks cost nothing.
 
@@ -89,6 +90,8 @@ class _Routine(Record):
         *outer, (length, stride) = ((size, k.bases[2 * axis + 1]) for axis, size in enumerate(sizes))
         length.factor = self.unroll if self.is_unrolled_evenly else 1
         ahead = k.variable(k.pointer_at(start, np.uint8))
+        if self.prefetches:
+            step = minimum(how_many(step * self.height, self.tile.rows), _FETCHED_BYTES)
 
         def prefetch() -> None:
             for _ in range(_fetches_per_turn(self.tile, self.unroll) if self.prefetches else 0):
@@ -143,7 +146,8 @@ class TileProduct:
         routines = {height: module_of(routine(height), a.target) for height in heights}
         chosen = [min((h for h in heights if h >= lines), default=heights[-1]) for lines in range(1, tile.rows + 1)]
         self._rows = a.argument(tile.rows)
-        self._fetched = a.argument(unroll * tile.width * weights.itemsize // _fetches_per_turn(tile, unroll))
+        turn_bytes = unroll * tile.width * weights.itemsize
+        self._fetched = a.argument(tile.rows * turn_bytes // _fetches_per_turn(tile, unroll))
         whole = routine(tile.rows)
         widening = [replace(whole, copies=True), replace(whole, weights=tile.dtype)] if widens else []
         self._routines = a.table([*map(routines.__getitem__, chosen), *(module_of(r, a.target) for r in widening)])
@@ -154,10 +158,13 @@ class TileProduct:
     def __repr__(self) -> str:
         return repr(vars(self))
 
-    def prefetch(self, following: Pointer, tiles: Index) -> None:
-        """Fetches as many weights as the next tiles read while they do, so that memory and arithmetic overlap."""
+    def prefetch(self, following: Pointer, rows: Index) -> None:
+        """Fetches as many weights as the next `rows` read while they do, so that memory and arithmetic overlap.
+
+        Each tile's part goes by its height, or a low one would wait for memory while the others leave it idle.
+        """
         self._words[_Word.AHEAD] = following.address()
-        self._words[_Word.AHEAD_STEP] = minimum(how_many(self._fetched, tiles), 2 * CACHE_LINE)
+        self._words[_Word.AHEAD_STEP] = how_many(self._fetched, rows)
 
     def centre_on(self, code: Value) -> None:
         """For a tile that `is_centred`."""
@@ -203,7 +210,9 @@ def _unroll(tile: Tile, target: Target) -> int:
 
 
 def _fetches_per_turn(tile: Tile, unroll: int) -> int:
-    return 1 if isinstance(tile, IntegerTile) else ceil_div(tile.vectors * unroll, UNROLL)
+    if isinstance(tile, IntegerTile):
+        return 1
+    return max(ceil_div(tile.vectors * unroll, UNROLL), unroll * tile.width * tile.dtype.itemsize // _FETCHED_BYTES)
 
 
 def _heights(tile: Tile, rows: Dim | None) -> list[int]:
