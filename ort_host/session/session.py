@@ -200,14 +200,14 @@ class InferenceSession:
         return {allocator.info: allocator.stats() for allocator in self._runtime.execution_providers.allocators}
 
     def get_inputs(self) -> list[NodeArg]:
-        return self._signature.inputs(overridable=False)
+        return [*self._signature.inputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default."""
-        return self._signature.inputs(overridable=True)
+        return [*self._signature.overridable]
 
     def get_outputs(self) -> list[NodeArg]:
-        return self._signature.outputs()
+        return [*self._signature.outputs]
 
     def get_input_memory_infos(self) -> list[MemoryInfo]:
         """Where each input is read. A feed that is there already is not copied."""

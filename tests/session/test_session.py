@@ -56,6 +56,12 @@ def test_inputs_and_outputs_are_described_as_onnxruntime_describes_them(type_pro
     assert ours == theirs
 
 
+def test_a_program_may_change_the_lists_that_describe_the_inputs():
+    session = open_session(passing(tensor(TensorProto.FLOAT, ["batch", 3])))
+    session.get_inputs().pop().shape[0] = 1
+    assert [found.shape for found in session.get_inputs()] == [["batch", 3]]
+
+
 @pytest.mark.parametrize(
     ("fed", "element_type", "expected"),
     [

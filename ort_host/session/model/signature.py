@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy import ndarray
 
+from ort_host._process.caching import cached_property
 from ort_host._process.records import Record
 from ort_host.errors import InvalidArgument
 from ort_host.ir.types import UNKNOWN, Dimension
@@ -23,6 +24,10 @@ class NodeArg(Record):
 
     def __hash__(self) -> int:
         return hash((self.name, self.type))
+
+
+# A session gives out the same ones each time, so a shape is a copy, whose free sizes a program may fill in.
+NodeArg.shape = property(lambda arg: list(vars(arg)["shape"]))  # type: ignore[assignment]
 
 
 class NotAnOutput(InvalidArgument):
@@ -53,11 +58,16 @@ class Signature:
         """The inputs that every feed must have."""
         return [name for name in self.input_types if name in self._required]
 
-    def inputs(self, *, overridable: bool) -> list[NodeArg]:
-        chosen = [name for name in self.input_types if (name in self.defaults) == overridable]
-        return [_node_arg(name, self.input_types[name]) for name in chosen]
+    @cached_property
+    def inputs(self) -> Sequence[NodeArg]:
+        return [_node_arg(*each) for each in self.input_types.items() if each[0] not in self.defaults]
 
-    def outputs(self) -> list[NodeArg]:
+    @cached_property
+    def overridable(self) -> Sequence[NodeArg]:
+        return [_node_arg(*each) for each in self.input_types.items() if each[0] in self.defaults]
+
+    @cached_property
+    def outputs(self) -> Sequence[NodeArg]:
         return list(map(_node_arg, self.output_names, self.output_types))
 
     def check_feeds(self, feeds: Mapping[str, Any]) -> dict[str, Any]:

@@ -90,13 +90,12 @@ class _Routine(Record):
         *outer, (length, stride) = ((size, k.bases[2 * axis + 1]) for axis, size in enumerate(sizes))
         length.factor = self.unroll if self.is_unrolled_evenly else 1
         ahead = k.variable(k.pointer_at(start, np.uint8))
-        if self.prefetches:
-            step = minimum(how_many(step * self.height, self.tile.rows), _FETCHED_BYTES)
+        own_step = minimum(how_many(step * self.height, self.tile.rows), _FETCHED_BYTES) if self.prefetches else 0
 
         def prefetch() -> None:
             for _ in range(_fetches_per_turn(self.tile, self.unroll) if self.prefetches else 0):
                 k.prefetch(ahead.value, locality=2)
-                ahead.value += step
+                ahead.value += own_step
 
         rows = [k.pointer_at(k.args[_Word.ROWS + row], self.tile.dtype) for row in range(self.height)]
         runs = RunRows(k, self.tile, rows, length, prefetch, centre) if isinstance(self.tile, RunTile) else None

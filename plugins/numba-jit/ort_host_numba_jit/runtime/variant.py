@@ -27,6 +27,7 @@ from ort_host_numba_jit.runtime.watching import watch
 PROVIDER = "NumbaJitExecutionProvider"
 
 _LONG_CYCLES = 100_000_000  # Far below a second, because kernels only guess their cycles.
+_BRIEF_CYCLES = 2_000_000  # Likewise far below the time after which the driver gives Python a turn.
 _SURELY_SMALL = LARGE_BYTES // 8 - 1  # Elements, of any type.
 _NEVER_SET = np.zeros(1, np.int64)
 _NO_STOP_FLAG = _NEVER_SET.ctypes.data
@@ -120,7 +121,7 @@ class Call:
     @property
     def is_small(self) -> bool:
         """Whether it needs little memory, and ends before anyone could want to stop it."""
-        is_brief = self._most_cycles * len(self.variant.executable.calls) <= _LONG_CYCLES
+        is_brief = self._most_cycles * len(self.variant.executable.calls) <= _BRIEF_CYCLES
         return is_brief and self.total_bytes <= SMALL_BYTES and not self._may_be_large
 
     def run(self, inputs: Sequence[Array], allocator: Allocator, run: Run, destinations: Destinations) -> list[Array]:
