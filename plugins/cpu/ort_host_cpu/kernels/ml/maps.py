@@ -12,6 +12,7 @@ from ort_host_cpu.pacing import filled, stoppable
 from ort_host_cpu.registry import ML, kernels
 
 _CASTS = {"TO_FLOAT": np.float32, "TO_INT64": np.int64, "TO_STRING": object}
+_FEW_SCORES = 256
 
 
 @kernels.factory("ZipMap", since=1, domain=ML)
@@ -19,11 +20,19 @@ def zip_map(
     info: OpKernelInfo, *, classlabels_strings: tuple[str, ...] = (), classlabels_int64s: tuple[int, ...] = ()
 ) -> Compute:
     labels = classlabels_strings or classlabels_int64s
-    one_row = (1, len(labels))
+
+    def zip_few_rows(x: Array) -> list[dict[Any, float]]:
+        maps, values = [], iter(x.ravel().tolist())
+        for _ in range(len(x)):
+            scores = {}
+            for label in labels:
+                scores[label] = next(values)
+            maps.append(scores)
+        return maps
 
     def zip_rows(x: Array) -> list[dict[Any, float]]:
-        if x.shape == one_row:
-            return [dict(zip(labels, x.tolist()[0]))]  # noqa: B905 - a keyword would slow `zip` down by a third
+        if x.size <= _FEW_SCORES and x.shape[1:] == (len(labels),):
+            return zip_few_rows(x)
         rows = as_rows(x)
         if rows.shape[1] != len(labels):
             raise InvalidArgument(f"the input has {rows.shape[1]} columns, but there are {len(labels)} class labels")

@@ -200,3 +200,10 @@ def test_a_missing_feature_gives_no_probability():
 def test_bad_attributes_and_inputs_are_refused_with_their_cause(op_type, inputs, attributes, message):
     with pytest.raises(InvalidArgument, match=f"{op_type}.*{message}"):
         run(*build(op_type, inputs, attributes))
+
+
+@pytest.mark.parametrize("count", [0, 1, 7, 500])
+def test_each_row_gets_its_own_map_however_many_there_are(count):
+    scores = np.arange(3 * count, dtype=np.float32).reshape(3, count).T
+    [maps] = run(*build("ZipMap", scores, {"classlabels_strings": ["c", "a", "b"]}))
+    assert [[*found.items()] for found in maps] == [[*zip("cab", row, strict=True)] for row in scores.tolist()]
