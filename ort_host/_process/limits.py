@@ -1,18 +1,23 @@
 """Sizes that this machine can never hold."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ort_host._process.system import memory_bytes
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
 
 _memory_bytes = cache(memory_bytes)
 
 
-def check_fits(shape: Sequence[int], dtype: DTypeLike) -> None:
+def check_fits(shape: Sequence[int], dtype: npt.DTypeLike) -> None:
     """Raises MemoryError for a tensor larger than this machine's memory, before anything is spent on it."""
     size = math.prod(map(int, shape)) * np.dtype(dtype).itemsize
     if size > _memory_bytes():

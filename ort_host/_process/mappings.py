@@ -4,14 +4,13 @@ import mmap
 from typing import Any, Self
 
 import numpy as np
-import numpy.typing as npt
 
 from ort_host._process.interruptions import ignoring
 
 HUGE_PAGE = 2 << 20
 
 
-def evict(array: npt.NDArray[Any]) -> None:
+def evict(array: np.ndarray[Any, Any]) -> None:
     """Takes a mapped array's pages out of this process's resident memory. They come back if it is read again."""
     whole = array.base
     if isinstance(whole, np.ndarray) and isinstance(whole.base, memoryview) and array.flags.forc and array.size:

@@ -5,9 +5,10 @@ import sys
 import time
 from collections.abc import Iterator
 from functools import cache
+from operator import attrgetter
 
 from ort_host._process.digests import digest_of_pieces, file_digest
-from ort_host._process.interruptions import ignoring
+from ort_host._process.interruptions import ignoring, raise_if_interrupted
 
 _IMPORTED_AT = time.time()
 _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
@@ -28,7 +29,7 @@ def package_digest(package: str) -> str:
 
 def _files(folder: str) -> Iterator[str]:
     with ignoring(OSError), os.scandir(folder) as entries:
-        for entry in sorted(entries, key=os.fspath):
+        for entry in sorted(entries, key=attrgetter("name")):
             if not entry.is_dir(follow_symlinks=False):
                 yield entry.path
             elif entry.name != "__pycache__" and entry.path not in _ABOVE:
@@ -36,8 +37,8 @@ def _files(folder: str) -> Iterator[str]:
 
 
 def _read(path: str) -> bytes:
-    """A warm start reads hundreds, and `open` would take half as long again."""
-    with ignoring(OSError):
+    """A warm start reads hundreds, and `open` and `ignoring` would take twice as long."""
+    try:
         file = os.open(path, _READING)
         try:
             status = os.fstat(file)
@@ -45,4 +46,6 @@ def _read(path: str) -> bytes:
             return os.urandom(16) if _IMPORTED_AT < status.st_ctime <= time.time() else os.read(file, status.st_size)
         finally:
             os.close(file)
-    return b""
+    except OSError as error:
+        raise_if_interrupted(error)
+        return b""

@@ -6,10 +6,9 @@ import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import field
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
-import numpy.typing as npt
 
 from ort_host._process.caching import cached_property
 from ort_host._process.records import Record
@@ -18,6 +17,9 @@ from ort_host.errors import Fail, InvalidGraph
 from ort_host.ir.graph import Node
 from ort_host.ir.schemas import OperatorSchema, domain_name, type_parameter
 from ort_host.ir.types import DType, ValueType, as_dtype
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
 
 Compute: TypeAlias = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -12,7 +12,6 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 
 from ort_host import errors
 from ort_host._process.enums import Named
@@ -28,6 +27,8 @@ from ort_host.session.stored.states import VERSION, State, check_version
 from ort_host.session.tensors.values import OrtValue, checked_shape
 
 if TYPE_CHECKING:
+    import numpy.typing as npt
+
     from ort_host.session.adapters.lora import LoraAdapter
     from ort_host.session.hardware.listing import OrtEpDevice
     from ort_host.session.hardware.policies import Delegate, OrtExecutionProviderDevicePolicy

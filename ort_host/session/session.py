@@ -9,8 +9,6 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-import numpy.typing as npt
-
 from ort_host import engine
 from ort_host._process.imports import late_import
 from ort_host.engine.partition.assignments import Assignment
@@ -34,6 +32,8 @@ from ort_host.session.stored.states import State
 from ort_host.session.tensors.values import OrtValue, empty_value, named_device
 
 if TYPE_CHECKING:
+    import numpy.typing as npt
+
     from ort_host.session.hardware.kinds import OrtDevice
     from ort_host.session.hardware.listing import OrtEpDevice
     from ort_host.session.tensors.binding import IOBinding

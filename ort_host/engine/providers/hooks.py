@@ -34,7 +34,7 @@ class HookManager(pluggy.PluginManager):
 
     def parse_hookimpl_opts(self, plugin: object, name: str) -> pluggy.HookimplOpts | None:
         """A method with a hook's name is that hook, with or without `@hookimpl`."""
-        if name.startswith("__"):
+        if name.startswith("__") or (name not in HOOKS and _is_inherited(type(plugin), name)):
             return None
         marked = super().parse_hookimpl_opts(plugin, name)
         if marked is None and name in HOOKS and inspect.isroutine(getattr(plugin, name)):
@@ -119,7 +119,7 @@ def check_hooks(plugin: object) -> str | None:
 
 def _own_functions(plugin: object) -> Iterator[tuple[str, Callable[..., object]]]:
     for name in dir(plugin):
-        if name.startswith("_"):
+        if name.startswith("_") or _is_inherited(plugin, name):
             continue
         found = inspect.getattr_static(plugin, name, None)
         function = found.__func__ if isinstance(found, staticmethod | classmethod) else found
@@ -127,6 +127,12 @@ def _own_functions(plugin: object) -> Iterator[tuple[str, Callable[..., object]]
             imported = inspect.ismodule(plugin) and function.__module__ != plugin.__name__
             if name in HOOKS or not imported:
                 yield name, function
+
+
+def _is_inherited(owner: object, name: str) -> bool:
+    """Whether a provider class leaves this name to `ExecutionProvider`. It spares the slow look at most names."""
+    bases = owner.__mro__ if isinstance(owner, type) else ()
+    return next((base for base in bases if name in vars(base)), None) is ExecutionProvider
 
 
 def _is_misspelling(name: str, hook: str) -> bool:

@@ -1,16 +1,20 @@
 """Lays arrays end to end, each content once, so that one mapping serves them all."""
 
+from __future__ import annotations
+
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-import numpy.typing as npt
 
 from ort_host._process.digests import PIECE, digest, digest_of_pieces
 from ort_host._process.mappings import HUGE_PAGE, FileMapping
 from ort_host._process.records import Record
 from ort_host.sdk import Array, SavedPartition
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
 
 _ALIGNMENT = 64
 

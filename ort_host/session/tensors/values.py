@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import numpy.typing as npt
 
 from ort_host import onnx_io
 from ort_host.errors import InvalidArgument
@@ -29,6 +28,9 @@ from ort_host.sdk._memory import device_of, device_type_of
 from ort_host.sdk._transfers import DOWNLOAD_QUEUE, UPLOAD_QUEUE
 from ort_host.session.tensors import dlpack
 from ort_host.session.tensors.device_access import HOST_ONLY, dlpack_device, find_dlpack_device, transfers_for
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
 
 
 class OrtValue:
