@@ -61,12 +61,13 @@ class Record:
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         names, positional, defaults, factories = self._layout
-        given = dict(zip(positional, args), **kwargs)  # noqa: B905
-        values = defaults | given
-        for name in factories:
-            if name not in given:
-                values[name] = factories[name]()
-        if values.keys() != names or len(given) != len(args) + len(kwargs):
+        values = given = dict(zip(positional, args), **kwargs) if args else kwargs  # noqa: B905
+        if len(given) < len(names):
+            values = defaults | given
+            for name in factories:
+                if name not in given:
+                    values[name] = factories[name]()
+        if len(values) != len(names) or len(given) != len(args) + len(kwargs) or not names.issuperset(kwargs):
             raise TypeError(f"the arguments do not fit {type(self).__name__}{signature(type(self))}")
         object.__setattr__(self, "__dict__", values)
         self.__post_init__()

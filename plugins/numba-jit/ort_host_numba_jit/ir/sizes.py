@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Hashable
-from typing import SupportsIndex, TypeAlias
+from typing import TypeAlias
 
 from ort_host.sdk import Record
 from ort_host_numba_jit.ir.arithmetic import is_fixed
@@ -99,14 +99,17 @@ class Size:
         return " + ".join(products).replace("+ -", "- ")
 
     def __add__(self, other: Dim) -> Dim:
+        if type(other) is int and not other:
+            return self
         terms = dict(self.terms)
         for term, factor in _terms(other).items():
             terms[term] = terms.get(term, 0) + factor
         return self._with(terms, self.value + hint(other))
 
     def __mul__(self, other: Dim) -> Dim:
-        if is_fixed(other, 1):
-            return self
+        if type(other) is int and other:
+            scaled = {term: factor * other for term, factor in self.terms.items()}
+            return self if other == 1 else Size(self.symbols, scaled, self.value * other)
         terms: _Terms = {}
         for left, left_factor in self.terms.items():
             for right, right_factor in _terms(other).items():
@@ -153,7 +156,7 @@ class Size:
         return not self >= other
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Size | SupportsIndex):
+        if not hasattr(other, "__index__"):
             return False
         other = other if isinstance(other, Size) else int(other)
         if self.terms == _terms(other):
@@ -294,6 +297,9 @@ def _is_nonnegative(size: Dim) -> bool:
 def _exact_quotient(dividend: _Terms, divisor: _Terms) -> _Terms | None:
     """Long division of polynomials, or None if it leaves a remainder."""
     rest = {term: factor for term, factor in dividend.items() if factor}
+    if not any(divisor):
+        number = divisor[()]
+        return None if any(factor % number for factor in rest.values()) else {t: f // number for t, f in rest.items()}
     quotient: _Terms = {}
     lead = max(divisor, key=_term_order)
     while rest:
