@@ -65,7 +65,7 @@ def test_a_second_session_loads_what_the_first_compiled(path):
 
 def test_a_second_process_imports_neither_onnx_nor_llvm_nor_pathlib(path):
     assert in_new_process(path) == ["llvmlite", "onnx"]
-    assert in_new_process(path, "assert 'pathlib' in before or 'pathlib' not in sys.modules") == []
+    assert in_new_process(path, "assert not {'pathlib', 'numpy.typing'} & (sys.modules.keys() - {*before})") == []
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
