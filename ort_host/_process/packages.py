@@ -37,7 +37,7 @@ def _files(folder: str) -> Iterator[str]:
 
 
 def _read(path: str) -> bytes:
-    """A warm start reads hundreds, and `open` and `ignoring` would take twice as long."""
+    """A warm start reads hundreds, and `open` and `ignoring` would each add to that."""
     try:
         file = os.open(path, _READING)
         try:

@@ -123,7 +123,7 @@ def _own_functions(plugin: object) -> Iterator[tuple[str, Callable[..., object]]
             continue
         found = inspect.getattr_static(plugin, name, None)
         function = found.__func__ if isinstance(found, staticmethod | classmethod) else found
-        if inspect.isfunction(function) and found is not vars(ExecutionProvider).get(name):
+        if inspect.isfunction(function):
             imported = inspect.ismodule(plugin) and function.__module__ != plugin.__name__
             if name in HOOKS or not imported:
                 yield name, function
