@@ -1,17 +1,17 @@
 """Guesses whether PyTorch will find a GPU, without importing it or starting a driver."""
 
+import glob
 import os
 import platform
+import runpy
 import sys
-from contextlib import suppress
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
 
 # For each field of torch.version that a GPU build sets: PyTorch's device type, and files of which its driver makes one.
 _BUILDS = {
     "cuda": ("cuda", ("/dev/nvidiactl", "/dev/dxg", "$SYSTEMROOT/System32/nvcuda.dll")),
-    "hip": ("cuda", ("/dev/kfd", "/dev/dxg", "$SYSTEMROOT/System32/amdhip64*")),
+    "hip": ("cuda", ("/dev/kfd", "/dev/dxg", "$SYSTEMROOT/System32/amdhip64*.dll")),
     "xpu": ("xpu", ("/dev/dri/renderD*", "/dev/dxg", "$SYSTEMROOT/System32/ze_loader.dll")),
 }
 
@@ -27,17 +27,7 @@ def likely_gpu() -> str | None:
     version = os.path.join(os.path.dirname(spec.origin), "version.py")
     for field, (kind, files) in _BUILDS.items():
         is_hidden = kind == "cuda" and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-        if not is_hidden and any(map(_exists, files)) and import_module("runpy").run_path(version).get(field):
+        has_driver = any(glob.glob(os.path.expandvars(file)) for file in files)
+        if has_driver and not is_hidden and runpy.run_path(version).get(field):
             return kind
     return None
-
-
-def _exists(file: str) -> bool:
-    """A star stands for the rest of a name. Every session asks, and `glob` would take a millisecond."""
-    path = file.replace("$SYSTEMROOT", os.environ.get("SYSTEMROOT", ""))
-    if not path.endswith("*"):
-        return os.path.exists(path)
-    folder, start = os.path.split(path[:-1])
-    with suppress(OSError):
-        return any(name.startswith(start) for name in os.listdir(folder))
-    return False

@@ -203,16 +203,9 @@ def test_a_wrong_option_is_named(options, words):
 def test_a_gpu_is_likely_with_a_build_and_a_driver_for_it(build, files, visible, expected, tmp_path, monkeypatch):
     (tmp_path / "version.py").write_text(build)
     monkeypatch.setattr(hardware, "find_spec", lambda name: SimpleNamespace(origin=tmp_path / "__init__.py"))
-    monkeypatch.setattr(hardware, "_exists", files.__contains__)
+    monkeypatch.setattr(hardware, "glob", SimpleNamespace(glob=files.__contains__))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert hardware.likely_gpu.__wrapped__() == expected
-
-
-def test_a_drivers_file_is_found_by_its_name_or_by_the_start_of_it(tmp_path, monkeypatch):
-    (tmp_path / "amdhip64_7.dll").touch()
-    monkeypatch.setenv("SYSTEMROOT", str(tmp_path))
-    names = ["amdhip64_7.dll", "amdhip64*", "amdhip64", "nvcuda*", "none/amdhip64*"]
-    assert [hardware._exists(f"$SYSTEMROOT/{name}") for name in names] == [True, True, False, False, False]
 
 
 def in_a_process(likely, program):
