@@ -107,9 +107,10 @@ class Size:
         return self._with(terms, self.value + hint(other))
 
     def __mul__(self, other: Dim) -> Dim:
+        if is_fixed(other, 1):
+            return self
         if type(other) is int and other:
-            scaled = {term: factor * other for term, factor in self.terms.items()}
-            return self if other == 1 else Size(self.symbols, scaled, self.value * other)
+            return Size(self.symbols, {term: factor * other for term, factor in self.terms.items()}, self.value * other)
         terms: _Terms = {}
         for left, left_factor in self.terms.items():
             for right, right_factor in _terms(other).items():
