@@ -59,6 +59,8 @@ class _Entry(Record, eq=False, frozen=False):
     last_use: int = 0
     call: Call | None = None
     """The last one."""
+    again: Again | None = None
+    """For that call, once it has come a second time."""
 
 
 class _Declined(Exception):
@@ -84,8 +86,6 @@ class Partition:
         self._entries: Sequence[_Entry] = ()
         """The oldest first, so that a call keeps its variant. It is replaced, never changed, and so needs no lock."""
         self._again: Again = never
-        self._repeated: Call | None = None
-        """The last call that a variant has had twice in a row. If it is small, `_again` is for that."""
         self._has_given_up = False
         self._fallback: Callable[..., Sequence[Any]] | None = None
         self._graph_once_read: GraphViewer | None = None
@@ -137,7 +137,7 @@ class Partition:
             reason = str(error)
             for entry in self._entries:
                 if call and entry.variant is call.variant:
-                    entry.variant = entry.call = None
+                    entry.variant = entry.call = entry.again = None
         return self._fall_back(reason)(*inputs)
 
     def repeat(self, *inputs: Any) -> list[Array] | None:
@@ -161,19 +161,22 @@ class Partition:
             deciding = self._deciding.numbers(inputs)
         for entry in self._entries:
             if (variant := entry.variant) and (call := variant.bind(inputs, self._threads, deciding, entry.call)):
-                if call is entry.call is not self._repeated:
-                    self._prepare_again(call, inputs)
-                entry.call, entry.last_use = call, next(_clock)
+                if call is entry.call:
+                    self._again = entry.again = entry.again or self._repetition(call, inputs)
+                else:
+                    entry.call, entry.again = call, None
+                entry.last_use = next(_clock)
                 return call
         return None
 
-    def _prepare_again(self, call: Call, inputs: tuple[Array, ...]) -> None:
-        self._repeated, deciders = call, self._deciders
-        if call.is_small and not self._store.functions and all(inputs[p].size <= MOST_KNOWN_ELEMENTS for p in deciders):
-            # Copies, since the caller may have changed an input after `call` was found.
-            own = tuple(np.array(array) if position in deciders else array for position, array in enumerate(inputs))
-            if call.variant.bind(own, self._threads, self._deciding.numbers(own), call) is call:
-                self._again = repetition(call, own, deciders)
+    def _repetition(self, call: Call, inputs: tuple[Array, ...]) -> Again:
+        deciders = self._deciders
+        if not call.is_small or self._store.functions or any(inputs[p].size > MOST_KNOWN_ELEMENTS for p in deciders):
+            return never
+        # Copies, since the caller may have changed an input after `call` was found.
+        own = tuple(np.array(array) if position in deciders else array for position, array in enumerate(inputs))
+        is_unchanged = call.variant.bind(own, self._threads, self._deciding.numbers(own), call) is call
+        return repetition(call, own, deciders) if is_unchanged else never
 
     def _find_or_compile(self, inputs: tuple[Array, ...]) -> Call:
         deciding = self._deciding.numbers(inputs)
@@ -201,8 +204,8 @@ class Partition:
         entry.last_use = next(_clock)
         entries = [*self._entries, entry]
         if len(entries) > _MOST_VARIANTS:
-            busy = self._repeated.variant if self._repeated else False  # `_again` notes no use.
-            stale = min(self._entries, key=lambda old: (old.variant is busy, old.last_use))
+            # `_again` notes no use, so its entry counts as the latest.
+            stale = min(self._entries, key=lambda old: (old.again is self._again is not never, old.last_use))
             entries.remove(stale)
             if stale.variant:
                 needed = {symbol for kept in entries if kept.variant for symbol in kept.variant.weights}

@@ -135,10 +135,10 @@ class Call:
             work = partial(self._execute, stop_flag, block, inputs, outputs, run, None)
             failure = watch(work, stop_flag, run.raise_if_terminated)
         else:
-            is_small = self.total_bytes <= SMALL_BYTES
-            block = take_small_block() if is_small else allocate_block(allocator, self.total_bytes)
+            takes_spare = self.total_bytes <= SMALL_BYTES
+            block = take_small_block() if takes_spare else allocate_block(allocator, self.total_bytes)
             failure = self._execute(_NO_STOP_FLAG, block, inputs, outputs, run, run.raise_if_terminated)
-            if is_small:
+            if takes_spare:
                 spare_blocks.append(block)
         if failure:
             raise self.variant.error(*failure)

@@ -15,6 +15,7 @@ import ort_host
 from graphs import make_model, node
 from jit import jit_session
 from ort_host.errors import InvalidArgument
+from ort_host_numba_jit import partition
 from ort_host_numba_jit.runtime.variant import Call
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
@@ -70,6 +71,15 @@ def test_other_values_of_the_same_shapes_need_no_python(threads, options):
 def test_another_call_in_between_gets_its_own_answer(session, change):
     for feed in [FEED | change, FEED, *[FEED | change] * 3, FEED]:
         check(session, feed)
+
+
+def test_variants_that_take_turns_are_each_prepared_once():
+    feeds = [{"x": X, "axes": np.array([axis])} for axis in (0, 1)]
+    session = jit_session(make_model([node("ReduceSum", ["x", "axes"], ["y"])], feeds[0]))
+    with mock.patch.object(partition, "repetition", wraps=partition.repetition) as prepare:
+        for axis in [0, 1, 0, 1, 0, 0, 1, 1] * 3:
+            assert_array_equal(session.run(None, feeds[axis])[0], X.sum(axis, keepdims=True))
+    assert prepare.call_count == 2
 
 
 def test_a_deciding_input_may_be_changed_in_place():
